@@ -1,0 +1,1204 @@
+"""One stateful GitHub on loopback: REST, GraphQL against the real schema, git and Pages.
+
+    repo = github.repo("octo/net")             # `github` is the fixture; or `with FakeGitHub(dir)`
+    alice = github.user("alice")               # .id, .login, .token
+    issue = repo.open_issue(alice, "heartbeat", body)
+    github.lose_reply("PATCH .*/issues/")      # the next close happens, but is never confirmed
+    run(["rappterbook", "tick"], env=github.env(repo.token, repo))
+    assert (issue.state_reason, len(github.writes)) == ("completed", 2)
+
+Methods of Repo, Issue, Discussion and Comment act as somebody on the website would: at once, with
+no call recorded and no permission checked. An author of None is a deleted account.
+
+A `match` is a predicate on a Call, or a regular expression searched in `Call.line`:
+
+    GET /repos/octo/net/issues?state=open      REST
+    GRAPHQL Post createDiscussion              operation name, then top-level fields
+    FETCH octo/net, PUSH octo/net              once for each fetch; once as a push's objects arrive
+    GIT octo/net/info/refs                     git's other requests
+    PAGES /octo/net/index.html
+
+Each hook lets `skip` matching calls by, then acts on the next `times` (math.inf for all).
+"""
+
+import base64
+import contextlib
+import gzip
+import itertools
+import json
+import math
+import mimetypes
+import os
+import re
+import subprocess
+import threading
+import time
+from dataclasses import dataclass, field
+from functools import cache
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.util import find_spec
+from pathlib import Path
+from types import SimpleNamespace
+from urllib.parse import parse_qsl, unquote, urlencode
+
+import pytest
+
+CATEGORIES = ("announcements", "general", "ideas", "polls", "q-a", "show-and-tell")
+SCOPES = ("contents", "issues", "discussions", "actions", "pages")
+SECONDARY = "You have exceeded a secondary rate limit. Please wait a few minutes."
+
+
+def _schema_file():
+    return Path(os.environ.get("RAPPTERBOOK_TEST_DATA", ""), "github-schema.graphql")
+
+
+@cache
+def schema():
+    import graphql
+
+    text = _schema_file().read_text(encoding="utf-8")
+    return graphql.build_schema(text, assume_valid=True, no_location=True)
+
+
+@pytest.fixture
+def github(tmp_path_factory):
+    if not find_spec("graphql"):
+        pytest.skip("the fake GitHub needs graphql-core")
+    if not _schema_file().is_file():
+        pytest.skip("RAPPTERBOOK_TEST_DATA must name a folder that holds github-schema.graphql")
+    schema()  # now, so that no timed call pays for it
+    with FakeGitHub(tmp_path_factory.mktemp("github")) as server:
+        yield server
+
+
+# What GitHub holds. A GraphQL field is the attribute of the same name in snake case.
+
+
+class Refused(Exception):
+    """An error as REST reports it; GraphQL turns the status into a type."""
+
+    def __init__(self, status, message, headers=None):
+        super().__init__(message)
+        self.status, self.headers = status, headers or {}
+
+
+@dataclass(eq=False)
+class User:
+    login: str  # assign to rename
+    id: int
+    typename: str = "User"  # or Bot, or Organization
+    token: str = ""  # a classic token with the repo scope
+    admins: list = field(default_factory=list)  # of an organization
+
+    node_id = property(lambda self: f"U_{self.id}")
+    database_id = property(lambda self: self.id)
+
+    def rest(self):
+        return {"login": self.login, "id": self.id, "node_id": self.node_id, "type": self.typename}
+
+
+@dataclass
+class Grant:
+    """What a token may do. With `repo` it is an Actions or a fine-grained token."""
+
+    user: User | None
+    repo: "Repo | None" = None
+    permissions: dict = field(default_factory=dict)
+
+
+@dataclass
+class Call:
+    kind: str  # rest, graphql, git or pages
+    method: str
+    path: str
+    line: str
+    user: User | None
+    body: object = None  # parsed JSON
+    write: bool = False
+    status: int | None = None
+
+
+class _Node:
+    def _join(self, repo, prefix, author, body, created_at):
+        self.repo = self.repository = repo
+        self.id = self.database_id = next(repo.github.ids)
+        self.node_id = f"{prefix}_{self.id}"
+        self.author, self.body, self.editor, self.last_edited_at = author, body, None, None
+        self.created_at = self.updated_at = created_at or repo.github.now()
+        self.touched = self.id
+        repo.github.nodes[self.node_id] = self
+
+    def touch(self):
+        self.updated_at, self.touched = self.repo.github.now(), next(self.repo.github.ids)
+
+    def edit(self, editor, body=None, title=None):
+        if title is not None:
+            self.title = title
+        if body is not None:
+            self.body, self.editor, self.last_edited_at = body, editor, self.repo.github.now()
+        self.touch()
+
+    def rest(self):
+        return {
+            "id": self.id,
+            "node_id": self.node_id,
+            "html_url": self.url,
+            "body": self.body or None,
+            "user": self.author and self.author.rest(),
+            "author_association": self.repo.association(self.author),
+            "created_at": self.created_at,
+            "updated_at": self.updated_at,
+        }
+
+
+class IssueComment(_Node):
+    typename = "IssueComment"
+
+    def __init__(self, issue, author, body):
+        self._join(issue.repo, "IC", author, body, None)
+        self.url = f"{issue.url}#issuecomment-{self.id}"
+
+
+class Issue(_Node):
+    def __init__(self, repo, author, title, body, labels, created_at, typename):
+        self._join(repo, "I", author, body, created_at)
+        self.number, self.title, self.typename = next(repo.numbers), title, typename
+        self.labels, self.comments, self.locked = list(labels), [], False
+        self.state, self.state_reason, self.closed_by = "open", None, None
+        self.url = f"{repo.html_url}/issues/{self.number}"
+
+    def comment(self, author, body):
+        self.comments.append(comment := IssueComment(self, author, body))
+        self.touch()
+        return comment
+
+    def close(self, by, reason="completed"):
+        if self.state == "open":
+            self.state, self.state_reason, self.closed_by = "closed", reason, by
+            self.touch()
+
+    def reopen(self):
+        if self.state == "closed":
+            self.state, self.state_reason = "open", "reopened"
+            self.touch()
+
+    def delete(self):
+        del self.repo.issues[self.number], self.repo.github.nodes[self.node_id]
+        self.repo.gone[self.number] = Refused(410, "This issue was deleted")
+
+    def transfer(self):
+        """Moves it to some repository that the fake does not hold."""
+        self.delete()
+        elsewhere = {"Location": f"{self.repo.github.api_url}/repositories/0/issues/1"}
+        self.repo.gone[self.number] = Refused(301, "Moved Permanently", elsewhere)
+
+    def rest(self):
+        return {
+            **super().rest(),
+            **({"pull_request": {"html_url": self.url}} if self.typename != "Issue" else {}),
+            "number": self.number,
+            "title": self.title,
+            "state": self.state,
+            "state_reason": self.state_reason,
+            "closed_by": self.closed_by and self.closed_by.rest(),
+            "labels": [{"name": name} for name in self.labels],
+            "comments": len(self.comments),
+            "locked": self.locked,
+        }
+
+
+class _Reactable(_Node):
+    def react(self, user, content="THUMBS_UP"):
+        """Does not move `updated_at`."""
+        self.reactions.setdefault(content, set()).add(user)
+
+
+class Discussion(_Reactable):
+    typename = "Discussion"
+
+    def __init__(self, repo, author, title, body, category, created_at):
+        self._join(repo, "D", author, body, created_at)
+        self.number, self.title, self.category = next(repo.numbers), title, category
+        self.comments, self.reactions, self.upvote_count = [], {}, 1
+        self.url = f"{repo.html_url}/discussions/{self.number}"
+
+    def comment(self, author, body, reply_to=None, created_at=None):
+        """A top-level comment moves `updated_at`; a reply does not."""
+        if reply_to and reply_to.reply_to:
+            raise Refused(422, "Parent comment is already in a thread, cannot reply to it")
+        comment = Comment(self, author, body, reply_to, created_at)
+        (reply_to.replies if reply_to else self.comments).append(comment)
+        if not reply_to:
+            self.touch()
+        return comment
+
+    def delete(self):
+        del self.repo.discussions[self.number]
+        for node in (self, *self.comments, *(r for c in self.comments for r in c.replies)):
+            del self.repo.github.nodes[node.node_id]
+
+
+class Comment(_Reactable):
+    typename = "DiscussionComment"
+
+    def __init__(self, discussion, author, body, reply_to, created_at):
+        self._join(discussion.repo, "DC", author, body, created_at)
+        self.id = self.node_id  # as a hub's messages name it
+        self.discussion, self.reply_to, self.replies, self.reactions = discussion, reply_to, [], {}
+        self.is_minimized, self.deleted_at = False, None
+        self.url = f"{discussion.url}#discussioncomment-{self.database_id}"
+
+    def minimize(self):
+        self.is_minimized = True
+
+    def delete(self):
+        """One that has replies stays behind as an empty shell."""
+        if self.replies:
+            self.author, self.body, self.deleted_at = None, "", self.repo.github.now()
+        else:
+            (self.reply_to.replies if self.reply_to else self.discussion.comments).remove(self)
+            del self.repo.github.nodes[self.node_id]
+
+
+class Repo:
+    """Every plain attribute may be assigned to."""
+
+    typename = "Repository"
+
+    def __init__(self, github, name, owner, private, issues, discussions, fork):
+        self.github, self.name, self.owner, self.repo = github, name, owner, self
+        self.id = self.database_id = next(github.ids)
+        self.node_id = f"R_{self.id}"
+        self.private, self.fork, self.default_branch = private, fork, "main"
+        self.has_issues, self.has_discussions = issues and not fork, discussions and not fork
+        self.issues, self.discussions, self.gone = {}, {}, {}  # by number
+        self.numbers = itertools.count(1)
+        self.categories, self.collaborators = list(CATEGORIES), []
+        self.actions_enabled, self.workflow_states, self.runs = True, {}, []
+        self.run_outcome = {"status": "completed", "conclusion": "success"}
+        self.pages = None  # the Pages settings, once switched on
+        self.site = None  # a directory to serve at `pages_url`
+        self.html_url = f"{github.server_url}/{name}"
+        self.url, self.pages_url = f"{self.html_url}.git", f"{github.server_url}/pages/{name}/"
+        self.token = github.token(github.bot, self)  # as Actions would give it
+        self.refusals = 0
+        self._path = github.root / f"{self.id}.git"
+
+    def open_issue(self, author, title, body, labels=(), created_at=None, typename="Issue"):
+        with self.github.lock:
+            issue = Issue(self, author, title, body, labels, created_at, typename)
+            self.issues[issue.number] = issue
+        return issue
+
+    def open_pull(self, author, title, body):
+        return self.open_issue(author, title, body, typename="PullRequest")
+
+    def discuss(self, author, title, body, category="general", created_at=None):
+        with self.github.lock:
+            discussion = Discussion(self, author, title, body, category, created_at)
+            self.discussions[discussion.number] = discussion
+        return discussion
+
+    @property
+    def path(self):
+        """The bare repository. Made on first use, as most tests never need it."""
+        with self.github.lock:
+            if not self._path.exists():
+                _git("init", "--bare", "--template=", "-b", self.default_branch, self._path)
+        return self._path
+
+    def url_with(self, token):
+        return self.url.replace("://", f"://x-access-token:{token}@")
+
+    def git(self, *args, stdin=b""):
+        return _git("--git-dir", self.path, *args, stdin=stdin).decode().strip()
+
+    def head(self, branch=None):
+        """The branch's commit, or None."""
+        ref = f"refs/heads/{branch or self.default_branch}"
+        return self.git("for-each-ref", "--format=%(objectname)", ref) or None
+
+    def read(self, path):
+        """A file's text on the default branch, or None."""
+        with contextlib.suppress(subprocess.CalledProcessError):
+            return _git("--git-dir", self.path, "show", f"{self.default_branch}:{path}").decode()
+        return None
+
+    def commit(self, files, message="Edit on the web"):
+        """Commits {path: text} to the default branch, and returns the new head."""
+
+        def data(text):
+            return f"data {len(text.encode())}\n{text}\n"
+
+        script = f"commit refs/heads/{self.default_branch}\n"
+        script += f"committer Web <web@example.com> {int(time.time())} +0000\n{data(message)}"
+        script += f"from {head}\n" if (head := self.head()) else ""
+        script += "".join(f"M 100644 inline {path}\n{data(text)}" for path, text in files.items())
+        self.git("fast-import", "--quiet", stdin=script.encode())
+        return self.head()
+
+    def refuse_pushes(self, times=1):
+        """Refuses the next pushes as GitHub refuses the loser of a race."""
+        self.refusals = times
+
+    def is_admin(self, user):
+        return user is self.owner or user in self.owner.admins
+
+    def association(self, user):
+        if user is self.owner:
+            return "OWNER"
+        member = "MEMBER" if user in self.owner.admins else None
+        return member or ("COLLABORATOR" if user in self.collaborators else "NONE")
+
+    def may(self, grant, scope):
+        """Whether a token has a maintainer's write access to a scope, or to `admin`."""
+        if grant.repo and (grant.repo is not self or grant.permissions.get(scope) != "write"):
+            return False
+        helper = grant.user is self.github.bot or grant.user in self.collaborators
+        return self.is_admin(grant.user) or (helper and scope != "admin")
+
+    def require(self, grant, scope, anyone=False):
+        """With `anyone`, a classic token needs no standing in the repository."""
+        if not self.may(grant, scope) and (grant.repo or not anyone):
+            holder = "integration" if grant.user is self.github.bot else "personal access token"
+            lacking = f"Resource not accessible by {holder}"
+            raise Refused(403, lacking if grant.repo else "Must have admin rights to Repository.")
+
+    def visible_to(self, grant):
+        inside = grant.repo is self if grant.repo else self.association(grant.user) != "NONE"
+        return inside or not self.private
+
+    def rest(self, grant):
+        access = {"admin": self.may(grant, "admin"), "push": self.may(grant, "contents")}
+        return {
+            "id": self.id,
+            "node_id": self.node_id,
+            "name": self.name.partition("/")[2],
+            "full_name": self.name,
+            "owner": self.owner.rest(),
+            "private": self.private,
+            "visibility": "private" if self.private else "public",
+            "fork": self.fork,
+            "html_url": self.html_url,
+            "clone_url": self.url,
+            "default_branch": self.default_branch,
+            "has_issues": self.has_issues,
+            "has_discussions": self.has_discussions,
+            "has_pages": self.pages is not None,
+            **({"permissions": {**access, "pull": True}} if grant.user else {}),
+        }
+
+
+def _git(*args, stdin=b"", env=None):
+    clean = {"PATH": os.environ["PATH"], "GIT_CONFIG_NOSYSTEM": "1", **(env or {})}
+    command = ["git", "-c", "gc.auto=0", "-c", "receive.autogc=false", *map(str, args)]
+    return subprocess.run(command, input=stdin, env=clean, capture_output=True, check=True).stdout
+
+
+def _check_text(**texts):
+    for name, text in texts.items():
+        limit = 256 if name == "title" else 65_536
+        if not isinstance(text, str) or not text.strip():
+            raise Refused(422, f"{name} can't be blank")
+        if len(text) > limit:
+            raise Refused(422, f"{name} is too long (maximum is {limit} characters)")
+
+
+# The server
+
+
+class FakeGitHub:
+    def __init__(self, root):
+        self.root, self.lock, self.ids = Path(root), threading.RLock(), itertools.count(100_001)
+        self.users, self.repos, self.nodes, self.grants = [], {}, {}, {}
+        self.bot = User("github-actions[bot]", 41898282, "Bot")
+        self.ghost = User("ghost", 10137)
+        self.calls = []  # every request, in order of arrival
+        self._hooks, self._budgets, self._crashes, self._skew = [], {}, [], 0
+        self._server = _Server(("127.0.0.1", 0), _Handler)
+        self._server.github = self
+        self.server_url = f"http://127.0.0.1:{self._server.server_port}"
+        self.api_url, self.graphql_url = (f"{self.server_url}/api/{v}" for v in ("v3", "graphql"))
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+        if self._crashes:  # a client would take it for an outage, retry, and hide it
+            raise self._crashes[0]
+
+    def user(self, login, typename="User"):
+        """The account with this login, made if there is none."""
+        if not (user := self.find_user(login)):
+            self.users.append(user := User(login, next(self.ids), typename))
+            user.token = self.token(user)
+        return user
+
+    def find_user(self, login):
+        return next((user for user in self.users if user.login.lower() == login.lower()), None)
+
+    def org(self, login, *admins):
+        org = self.user(login, "Organization")
+        org.admins += admins
+        return org
+
+    def repo(self, name, private=False, issues=True, discussions=True, fork=False):
+        """The repository with this name, made (with its owner, and empty) if there is none."""
+        if name.lower() not in self.repos:
+            owner = self.user(name.partition("/")[0])
+            repo = Repo(self, name, owner, private, issues, discussions, fork)
+            self.repos[name.lower()] = self.nodes[repo.node_id] = repo
+        return self.repos[name.lower()]
+
+    def token(self, user, repo=None, **permissions):
+        """With `repo`, good only there: for `contents="write"` and the like, or for all SCOPES."""
+        token = f"fake-token-{next(self.ids)}"
+        self.grants[token] = Grant(user, repo, permissions or dict.fromkeys(SCOPES, "write"))
+        return token
+
+    def env(self, token, repo):
+        return {
+            "GITHUB_TOKEN": token,
+            "GITHUB_REPOSITORY": getattr(repo, "name", repo),
+            "GITHUB_API_URL": self.api_url,
+            "GITHUB_GRAPHQL_URL": self.graphql_url,
+            "GITHUB_SERVER_URL": self.server_url,
+            "RAPPTERBOOK_WRITE_INTERVAL": "0",
+        }
+
+    def now(self):
+        return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() + self._skew))
+
+    def advance(self, seconds):
+        """Moves the clock that dates Issues and Discussions."""
+        self._skew += seconds
+
+    @property
+    def api_calls(self):
+        return [call for call in self.calls if call.kind in ("rest", "graphql")]
+
+    @property
+    def writes(self):
+        """API calls that tried to write, whether or not they succeeded."""
+        return [call for call in self.api_calls if call.write]
+
+    def limit(self, user=None, *, rest=math.inf, graphql=math.inf, writes=math.inf):
+        """What is left of the hour, to one user or shared by all. No arguments: a fresh hour."""
+        if user is None:
+            self._budgets.clear()
+        self._budgets[user] = {"rest": rest, "graphql": graphql, "writes": writes}
+
+    def before(self, match, callback, times=1, skip=0):
+        """Runs `callback(call)` before the request takes effect."""
+        self._hook("before", match, callback, times, skip)
+
+    def after(self, match, callback, times=1, skip=0):
+        """Runs `callback(call)` once the request has taken effect, before the reply is sent."""
+        self._hook("after", match, callback, times, skip)
+
+    def fail(self, match, status=502, times=1, skip=0, message="Server Error", headers=None):
+        """Answers with an error, and does nothing."""
+        self._hook("fail", match, Refused(status, message, headers), times, skip)
+
+    def lose_reply(self, match, times=1, skip=0):
+        """Does what was asked, then drops the connection."""
+        self._hook("lose", match, True, times, skip)
+
+    def throttle(self, match, retry_after=None, times=1, skip=0):
+        """A secondary rate limit."""
+        headers = {} if retry_after is None else {"Retry-After": retry_after}
+        self.fail(match, 403, times, skip, SECONDARY, headers)
+
+    def too_quickly(self, match=lambda call: call.write, times=1, skip=0):
+        self.fail(match, 422, times, skip, "was submitted too quickly")
+
+    def clear_hooks(self):
+        self._hooks.clear()
+
+    def _hook(self, stage, match, action, times, skip):
+        test = match if callable(match) else lambda call: re.search(match, call.line)
+        self._hooks.append(
+            SimpleNamespace(stage=stage, test=test, action=action, times=times, skip=skip)
+        )
+
+    def _due(self, call):
+        due = {"before": [], "fail": [], "after": [], "lose": []}
+        for hook in self._hooks:
+            if hook.times > 0 and hook.test(call):
+                hook.skip -= 1
+                if hook.skip < 0:
+                    hook.times -= 1
+                    due[hook.stage].append(hook.action)
+        return due
+
+    def serve(self, method, target, headers, body):
+        """(status, headers, bytes), or None for a lost reply."""
+        path, _, query = target.partition("?")
+        kinds = {"/api/graphql": _GraphQL, "/api/v3/": _Rest, "/pages/": _Pages, "": _Git}
+        kind = next(kind for prefix, kind in kinds.items() if path.startswith(prefix))
+        exchange = kind(self, method, path, query, headers, body)
+        with self.lock:
+            self.calls.append(call := exchange.call)
+            due = self._due(call)
+        # Callbacks run unlocked, so that they can start a whole rival run.
+        for callback in due["before"]:
+            callback(call)
+        try:
+            if due["fail"]:
+                raise due["fail"][0]
+            reply = exchange.respond()
+        except Refused as error:
+            reply = exchange.refuse(error)
+        call.status = reply[0]
+        for callback in due["after"]:
+            callback(call)
+        return None if due["lose"] else reply
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # tests kill their clients
+            super().handle()
+
+    def _body(self):
+        if self.headers.get("Transfer-Encoding") != "chunked":
+            body = self.rfile.read(size := int(self.headers.get("Content-Length", 0)))
+            if len(body) < size:
+                raise ConnectionError
+        else:
+            body = b""
+            while size := int(self.rfile.readline().strip() or b"0", 16):
+                body += self.rfile.read(size + 2)[:-2]
+            self.rfile.readline()
+        return gzip.decompress(body) if self.headers.get("Content-Encoding") == "gzip" else body
+
+    def do_GET(self):
+        github, body = self.server.github, self._body()
+        try:
+            reply = github.serve(self.command, self.path, self.headers, body)
+        except Exception as error:
+            github._crashes.append(error)
+            reply = 500, {}, repr(error).encode()
+        if reply is None:
+            self.close_connection = True
+            return
+        self.send_response(reply[0])
+        for name, value in {**reply[1], "Content-Length": len(reply[2])}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(reply[2])
+
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+
+class _Exchange:
+    """One request. A subclass describes it (`describe`), then answers it (`respond`)."""
+
+    def __init__(self, github, method, path, query, headers, body):
+        self.github, self.method, self.path, self.raw_query = github, method, path, query
+        self.query, self.headers, self.raw, self.extra = dict(parse_qsl(query)), headers, body, {}
+        scheme, _, self.token = headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "basic":
+            self.token = base64.b64decode(self.token).decode().partition(":")[2]
+        self.grant = github.grants.get(self.token, Grant(None))
+        self.user, self.body = self.grant.user, None
+        if path.startswith("/api/"):
+            with contextlib.suppress(ValueError):
+                self.body = json.loads(body or b"{}")
+        kind, line, write = self.describe()
+        self.call = Call(kind, method, self.path, line, self.user, self.body, write)
+
+    def json(self, status, value):
+        headers = {"Content-Type": "application/json; charset=utf-8", **self.extra}
+        return status, headers, b"" if status == 204 else json.dumps(value).encode()
+
+    def refuse(self, error):
+        self.extra.update(error.headers)
+        if error.status >= 500:
+            return error.status, {"Content-Type": "text/html"}, f"<h1>{error}</h1>".encode()
+        if error.status == 422:
+            errors = [{"code": "custom", "message": str(error)}]
+            return self.json(422, {"message": "Validation Failed", "errors": errors})
+        return self.json(error.status, {"message": str(error)})
+
+    def admit(self, cost, needs_token):
+        if not self.user and (self.token or needs_token):
+            raise Refused(401, "Bad credentials" if self.token else "Requires authentication")
+        if not isinstance(self.body, dict):
+            raise Refused(400, "Problems parsing JSON")
+        budgets, kind = self.github._budgets, self.call.kind
+        budget = budgets.get(self.user) or budgets.get(None) or {kind: 5000, "writes": math.inf}
+        spent, budget[kind] = budget[kind] <= 0, max(budget[kind] - cost, 0)
+        self.extra["X-RateLimit-Remaining"] = min(budget[kind], 5000)
+        self.extra["X-RateLimit-Reset"] = int(time.time()) + 3600
+        if spent:
+            raise Refused(403 if kind == "rest" else 429, "API rate limit exceeded")
+        if self.call.write and budget["writes"] <= 0:
+            raise Refused(403, SECONDARY)
+        budget["writes"] -= self.call.write
+
+    def find_repo(self, name):
+        repo = self.github.repos.get(name.lower())
+        return repo if repo and repo.visible_to(self.grant) else None
+
+
+class _Pages(_Exchange):
+    def describe(self):
+        return "pages", f"PAGES {self.path.removeprefix('/pages')}", False
+
+    def respond(self):
+        parts = unquote(self.path).split("/")[2:]
+        repo = self.github.repos.get("/".join(parts[:2]).lower())
+        if not repo or not repo.site or ".." in parts:
+            raise Refused(404, "Not Found")
+        if (file := Path(repo.site, *parts[2:])).is_dir():
+            if parts[-1]:
+                return 301, {"Location": f"{self.path}/"}, b""
+            file /= "index.html"
+        if not file.is_file():
+            raise Refused(404, "Not Found")
+        kind = mimetypes.guess_type(file.name)[0] or "application/octet-stream"
+        return 200, {"Content-Type": kind, "Access-Control-Allow-Origin": "*"}, file.read_bytes()
+
+
+class _Git(_Exchange):
+    def describe(self):
+        found = re.fullmatch(r"/([^/]+/[^/]+?)(?:\.git)?(/info/refs|/git-[a-z-]+)", self.path)
+        self.name, self.rest = found.groups() if found else ("", self.path)
+        self.pushing = "git-receive-pack" in self.rest + self.raw_query
+        # Before a large push, git probes with an empty one.
+        if self.pushing and self.method == "POST" and self.raw != b"0000":
+            return "git", f"PUSH {self.name}", True
+        fetch = self.query.get("service") == "git-upload-pack"
+        return "git", f"FETCH {self.name}" if fetch else f"GIT {self.name}{self.rest}", False
+
+    def respond(self):
+        repo = self.find_repo(self.name)
+        if not self.user and (self.token or self.pushing or not repo):
+            return 401, {"WWW-Authenticate": 'Basic realm="GitHub"'}, b""
+        if not repo:
+            return 404, {"Content-Type": "text/plain"}, b"Repository not found."
+        if self.pushing and not repo.may(self.grant, "contents"):
+            denied = f"Permission to {repo.name}.git denied to {self.user.login}."
+            return 403, {"Content-Type": "text/plain"}, denied.encode()
+        with self.github.lock:
+            if self.call.write and repo.refusals > 0:
+                repo.refusals -= 1
+                return self.rejection()
+        reply = self.backend(repo)
+        if self.call.write and not repo.head():  # the first branch pushed becomes the default
+            for ref in repo.git("for-each-ref", "--format=%(refname)", "refs/heads").split()[:1]:
+                repo.default_branch = ref.removeprefix("refs/heads/")
+                repo.git("symbolic-ref", "HEAD", ref)
+        return reply
+
+    def rejection(self):
+        def packet(data):
+            return b"%04x%s" % (len(data) + 4, data)
+
+        old, ref = re.search(rb"([0-9a-f]{40}) [0-9a-f]{40} ([^\0]+)\0", self.raw).groups()
+        reason = b"cannot lock ref '%s': is at %s but expected %s" % (ref, b"f" * 40, old)
+        report = packet(b"unpack ok\n") + packet(b"ng %s %s\n" % (ref, reason)) + b"0000"
+        kind = {"Content-Type": "application/x-git-receive-pack-result"}
+        return 200, kind, packet(b"\1" + report) + b"0000"
+
+    def backend(self, repo):
+        env = {
+            "GIT_PROJECT_ROOT": str(repo.path.parent),
+            "GIT_HTTP_EXPORT_ALL": "1",
+            "GIT_PROTOCOL": self.headers.get("Git-Protocol", ""),
+            "PATH_INFO": f"/{repo.path.name}{self.rest}",
+            "QUERY_STRING": self.raw_query,
+            "REQUEST_METHOD": self.method,
+            "CONTENT_TYPE": self.headers.get("Content-Type", ""),
+            "REMOTE_USER": self.user.login if self.user else "",
+        }
+        try:
+            output = _git("http-backend", stdin=self.raw, env=env)
+        except subprocess.CalledProcessError as error:  # as when the pusher was killed midway
+            raise Refused(500, error.stderr.decode()) from None
+        head, _, body = output.partition(b"\r\n\r\n")
+        headers = dict(line.split(": ", 1) for line in head.decode().split("\r\n"))
+        return int(headers.pop("Status", "200")[:3]), headers, body
+
+
+_ROUTES = []
+
+
+def _route(methods, pattern):
+    """A pattern that starts with ~ is relative to a repository."""
+
+    def register(function):
+        expanded = pattern.replace("~", r"/(?:repos/[^/]+/[^/]+|repositories/\d+)")
+        _ROUTES.append((methods.split(), re.compile(expanded), function))
+        return function
+
+    return register
+
+
+class _Rest(_Exchange):
+    def describe(self):
+        self.path = self.path.removeprefix("/api/v3")
+        target = f"{self.path}?{self.raw_query}".rstrip("?")
+        return "rest", f"{self.method} {target}", self.method not in ("GET", "HEAD")
+
+    def respond(self):
+        with self.github.lock:
+            self.admit(1, self.call.write)
+            self.repo = self.locate()
+            for methods, pattern, function in _ROUTES:
+                if self.method in methods and (found := pattern.fullmatch(self.path)):
+                    return self.json(*function(self, *found.groups()))
+        raise Refused(404, "Not Found")
+
+    def locate(self):
+        if not (found := re.match(r"/repos/([^/]+/[^/]+)|/repositories/(\d+)", self.path)):
+            return None
+        name = found[1] or getattr(self.github.nodes.get(f"R_{found[2]}"), "name", "")
+        if not (repo := self.find_repo(name)):
+            raise Refused(404, "Not Found")
+        return repo
+
+    def page(self, items):
+        size, page = min(int(self.query.get("per_page", 30)), 100), int(self.query.get("page", 1))
+        # Like GitHub's, the links name the repository by id, so they cannot be guessed.
+        path = re.sub(r"^/repos/[^/]+/[^/]+", f"/repositories/{self.repo.id}", self.path)
+        rels = {"prev": page > 1 and page - 1, "next": page * size < len(items) and page + 1}
+        if links := [
+            f'<{self.github.api_url}{path}?{urlencode({**self.query, "page": to})}>; rel="{rel}"'
+            for rel, to in rels.items()
+            if to
+        ]:
+            self.extra["Link"] = ", ".join(links)
+        return 200, [item.rest() for item in items[(page - 1) * size : page * size]]
+
+    @_route("GET", "/user")
+    def whoami(self):
+        if not self.user:
+            raise Refused(401, "Requires authentication")
+        if self.user is self.github.bot:
+            raise Refused(403, "Resource not accessible by integration")
+        if not self.grant.repo:
+            self.extra["X-OAuth-Scopes"] = "repo, workflow"
+        return 200, self.user.rest()
+
+    @_route("GET", "/users/([^/]+)")
+    def account(self, login):
+        if not (user := self.github.find_user(login)):
+            raise Refused(404, "Not Found")
+        return 200, user.rest()
+
+    @_route("POST", "/(?:user|orgs/([^/]+))/repos")
+    def create_repo(self, org):
+        owner = self.github.find_user(org) if org else self.user
+        if not owner or (org and owner.typename != "Organization"):
+            raise Refused(404, "Not Found")
+        if self.grant.repo or (org and self.user not in owner.admins):
+            raise Refused(403, "You need admin access before adding a repository.")
+        if (name := f"{owner.login}/{self.body['name']}").lower() in self.github.repos:
+            raise Refused(422, "name already exists on this account")
+        private, issues = self.body.get("private", False), self.body.get("has_issues", True)
+        repo = self.github.repo(name, private, issues, self.body.get("has_discussions", False))
+        return 201, repo.rest(self.grant)
+
+    @_route("GET PATCH", "~")
+    def repository(self):
+        if self.call.write:
+            self.repo.require(self.grant, "admin")
+            for key in {"has_issues", "private", "default_branch"} & set(self.body):
+                setattr(self.repo, key, self.body[key])
+        return 200, self.repo.rest(self.grant)
+
+    def need_issues(self):
+        if not self.repo.has_issues:
+            raise Refused(410, "Issues are disabled for this repo")
+
+    def find_issue(self, number):
+        self.need_issues()
+        if int(number) not in self.repo.issues:
+            raise self.repo.gone.get(int(number), Refused(404, "Not Found"))
+        return self.repo.issues[int(number)]
+
+    @_route("GET", "~/issues")
+    def list_issues(self):
+        self.need_issues()
+        state, since = self.query.get("state", "open"), self.query.get("since", "")
+        issues = [i for i in self.repo.issues.values() if state in (i.state, "all")]
+        if "creator" in self.query:
+            issues = [i for i in issues if i.author is self.github.find_user(self.query["creator"])]
+        order = _ORDERS[f"{self.query.get('sort', 'created').upper()}_AT"]
+        issues.sort(key=order, reverse=self.query.get("direction") != "asc")
+        return self.page([issue for issue in issues if issue.updated_at >= since])
+
+    @_route("POST", "~/issues")
+    def create_issue(self):
+        self.need_issues()
+        self.repo.require(self.grant, "issues", anyone=True)
+        title, body = self.body.get("title"), self.body.get("body")
+        _check_text(title=title, **({"body": body} if str(body or "").strip() else {}))
+        labels = self.body.get("labels", []) if self.repo.may(self.grant, "issues") else []
+        return 201, self.repo.open_issue(self.user, title, body, labels).rest()
+
+    @_route("GET PATCH", r"~/issues/(\d+)")
+    def issue(self, number):
+        issue = self.find_issue(number)
+        if self.call.write:
+            self.repo.require(self.grant, "issues", anyone=issue.author is self.user)
+            if texts := {key: self.body[key] for key in ("title", "body") if key in self.body}:
+                _check_text(**texts)
+                issue.edit(self.user, **texts)
+            reason = self.body.get("state_reason") or "completed"
+            if reason not in ("completed", "not_planned", "duplicate", "reopened"):
+                raise Refused(422, "state_reason is invalid")
+            if self.body.get("state") == "closed":
+                issue.close(self.user, reason)
+            elif self.body.get("state") == "open":
+                issue.reopen()
+        return 200, issue.rest()
+
+    @_route("GET POST", r"~/issues/(\d+)/comments")
+    def issue_comments(self, number):
+        issue = self.find_issue(number)
+        if not self.call.write:
+            return self.page(issue.comments)
+        self.repo.require(self.grant, "issues", anyone=not issue.locked)
+        _check_text(body=self.body.get("body"))
+        return 201, issue.comment(self.user, self.body["body"]).rest()
+
+    @_route("GET POST PUT", "~/pages")
+    def pages(self):
+        repo = self.repo
+        if self.call.write:
+            repo.require(self.grant, "admin")
+        if self.method == "POST":
+            if repo.pages:
+                raise Refused(409, "GitHub Pages is already enabled.")
+            repo.pages = {"build_type": "legacy"}
+        if not repo.pages:
+            raise Refused(404, "Not Found")
+        repo.pages.update(self.body)
+        status = {"GET": 200, "POST": 201, "PUT": 204}[self.method]
+        return status, {"html_url": repo.pages_url, "public": True, **repo.pages}
+
+    @_route("GET PUT", "~/actions/permissions")
+    def actions(self):
+        self.repo.require(self.grant, "admin")
+        if self.call.write:
+            self.repo.actions_enabled = self.body["enabled"]
+            return 204, None
+        return 200, {"enabled": self.repo.actions_enabled, "allowed_actions": "all"}
+
+    @_route("GET", "~/actions/workflows/([^/]+)")
+    def workflow(self, file):
+        if self.repo.read(path := f".github/workflows/{file}") is None:
+            raise Refused(404, "Not Found")
+        state = self.repo.workflow_states.get(file, "disabled_fork" if self.repo.fork else "active")
+        return 200, {"name": file, "path": path, "state": state}
+
+    @_route("PUT", "~/actions/workflows/([^/]+)/enable")
+    def enable(self, file):
+        self.repo.require(self.grant, "actions")
+        self.workflow(file)
+        self.repo.workflow_states[file] = "active"
+        return 204, None
+
+    @_route("POST", "~/actions/workflows/([^/]+)/dispatches")
+    def dispatch(self, file):
+        repo, branch = self.repo, self.body.get("ref", "").removeprefix("refs/heads/")
+        repo.require(self.grant, "actions")
+        if self.workflow(file)[1]["state"] != "active" or not repo.actions_enabled:
+            raise Refused(422, "Cannot trigger a 'workflow_dispatch' on a disabled workflow")
+        if not branch or not (head := repo.head(branch)):
+            raise Refused(422, f"No ref found for: {branch}")
+        run = {"id": (number := next(self.github.ids)), "path": f".github/workflows/{file}"}
+        run |= {"event": "workflow_dispatch", "head_branch": branch, "head_sha": head}
+        run |= {"html_url": f"{repo.html_url}/actions/runs/{number}", **repo.run_outcome}
+        repo.runs.append({**run, "created_at": self.github.now()})
+        return 204, None
+
+    @_route("GET", "~/actions(?:/workflows/([^/]+))?/runs")
+    def runs(self, file):
+        wanted = {key: self.query[key] for key in ("head_sha", "event") if key in self.query}
+        wanted |= {"path": self.workflow(file)[1]["path"]} if file else {}
+        runs = [run for run in reversed(self.repo.runs) if wanted.items() <= run.items()]
+        size = int(self.query.get("per_page", 30))
+        return 200, {"total_count": len(runs), "workflow_runs": runs[:size]}
+
+
+# GraphQL
+
+_ORDERS = {
+    "CREATED_AT": lambda node: [node.created_at, node.database_id],
+    "UPDATED_AT": lambda node: [node.updated_at, node.touched],
+}
+_ERROR_TYPES = {403: "FORBIDDEN", 404: "NOT_FOUND", 422: "UNPROCESSABLE", 429: "RATE_LIMITED"}
+
+
+@cache
+def _document(text):
+    import graphql
+
+    try:
+        document = graphql.parse(text)
+    except graphql.GraphQLError as error:
+        return None, [error]
+    return document, graphql.validate(schema(), document)
+
+
+@cache
+def _snake(name):
+    return re.sub("[A-Z]", lambda capital: f"_{capital[0].lower()}", name)
+
+
+def _connection(items, key, descending=False, first=None, last=None, after=None):
+    """Cursors hold a sort key, so they stay good while items come and go."""
+    total = items = sorted(items, key=key, reverse=descending)
+    if after:
+        try:
+            mark = json.loads(base64.b64decode(after))
+        except ValueError:
+            raise Refused(422, f"`{after}` does not appear to be a valid cursor.") from None
+        items = [i for i in items if (key(i) < mark if descending else key(i) > mark)]
+    nodes = items[-last:] if last else items[:first]
+    page = SimpleNamespace(
+        has_next_page=not last and len(nodes) < len(items),
+        has_previous_page=bool(last) and len(nodes) < len(items),
+        end_cursor=base64.b64encode(json.dumps(key(nodes[-1])).encode()).decode()
+        if nodes
+        else None,
+    )
+    return SimpleNamespace(nodes=nodes, total_count=len(total), page_info=page)
+
+
+class _GraphQL(_Exchange):
+    """A method named `Type_field` or `any_field` resolves that field; attributes do the rest."""
+
+    def describe(self):
+        import graphql
+
+        text = self.body.get("query", "") if isinstance(self.body, dict) else ""
+        self.document, self.invalid = _document(text)
+        self.operation = self.document and graphql.get_operation_ast(self.document)
+        if not self.operation:
+            return "graphql", "GRAPHQL", False
+        names = [self.operation, *self.operation.selection_set.selections]
+        line = " ".join(["GRAPHQL", *(n.name.value for n in names if getattr(n, "name", None))])
+        return "graphql", line, self.operation.operation.value == "mutation"
+
+    def refuse(self, error):
+        if error.status in (422, 429):
+            return self.json(200, {"errors": [self.report(error)]})
+        return super().refuse(error)
+
+    def report(self, error, path=None):
+        return {"type": _ERROR_TYPES[error.status], "message": str(error), "path": path}
+
+    def respond(self):
+        import graphql
+
+        with self.github.lock:
+            fetches, nodes = (0, 0) if self.invalid else self.cost(self.operation, 1)
+            self.admit(max(1, round(fetches / 100)), True)
+            if nodes > 500_000:
+                raise Refused(422, f"This query requests up to {nodes:,} possible nodes")
+            if self.invalid:
+                return self.json(200, {"errors": [error.formatted for error in self.invalid]})
+            result = graphql.execute_sync(
+                schema(),
+                self.document,
+                variable_values=self.body.get("variables"),
+                field_resolver=self.resolve,
+                type_resolver=lambda value, *_: value.typename,
+            )
+        errors = {"errors": list(map(self.explain, result.errors))} if result.errors else {}
+        return self.json(200, {"data": result.data, **errors})
+
+    def explain(self, error):
+        if isinstance(error.original_error, Refused):
+            return self.report(error.original_error, error.path)
+        if error.path:  # the fake's own fault, such as a field that it does not model
+            raise error
+        return error.formatted
+
+    def cost(self, node, parents):
+        """The connection fetches and the nodes that a selection could need."""
+        if node.kind == "fragment_spread":
+            named = (d for d in self.document.definitions if d.kind == "fragment_definition")
+            node = next(d for d in named if d.name.value == node.name.value)
+        children = node.selection_set.selections if node.selection_set else ()
+        size = self.size(node, children) if node.kind == "field" else None
+        costs = [self.cost(child, parents * (size or 1)) for child in children]
+        costs.append((parents, parents * size) if size else (0, 0))
+        return tuple(map(sum, zip(*costs, strict=True)))
+
+    def size(self, node, children):
+        import graphql
+
+        variables = self.body.get("variables") or {}
+        for argument in node.arguments or ():
+            if argument.name.value in ("first", "last"):
+                value = argument.value
+                named = isinstance(value, graphql.VariableNode)
+                size = variables.get(value.name.value, 100) if named else int(value.value)
+                if not 1 <= size <= 100:
+                    raise Refused(422, f"Requesting {size} records exceeds the limit of 100")
+                return size
+        if any(child.kind == "field" and child.name.value == "nodes" for child in children):
+            raise Refused(422, "You must provide a `first` or `last` value to paginate")
+        return None
+
+    def resolve(self, source, info, **arguments):
+        name = _snake(info.field_name)
+        for prefix in (info.parent_type.name, "any"):
+            if method := getattr(self, f"{prefix}_{name}", None):
+                return method(source, **arguments)
+        return getattr(source, _ALIASES.get(name, name))
+
+    def find(self, node_id, *kinds):
+        node = self.github.nodes.get(node_id)
+        if node and node.repo.visible_to(self.grant) and isinstance(node, kinds or object):
+            return node
+        raise Refused(404, f"Could not resolve to a node with the global id of '{node_id}'")
+
+    def Query_viewer(self, _):
+        return self.user
+
+    def Query_node(self, _, id):
+        return self.find(id)
+
+    def Query_nodes(self, _, ids):
+        def attempt(node_id):
+            try:
+                return self.find(node_id)
+            except Refused as error:
+                return error  # the executor reports it, and puts null in its place
+
+        if len(ids) > 100:
+            raise Refused(422, "You may not provide more than 100 node ids")
+        return [attempt(node_id) for node_id in ids]
+
+    def Query_repository(self, _, owner, name, **_options):
+        if repo := self.find_repo(f"{owner}/{name}"):
+            return repo
+        raise Refused(404, f"Could not resolve to a Repository with the name '{owner}/{name}'.")
+
+    def Bot_login(self, bot):
+        return bot.login.removesuffix("[bot]")
+
+    def any_author(self, node):
+        return None if node.author is self.github.ghost else node.author
+
+    def any_editor(self, node):
+        return None if node.editor is self.github.ghost else node.editor
+
+    def any_body(self, node):
+        return node.body or ""
+
+    def Issue_state(self, issue):
+        return issue.state.upper()
+
+    def Repository_default_branch_ref(self, repo):
+        exists = repo._path.exists() and repo.head()
+        return SimpleNamespace(name=repo.default_branch) if exists else None
+
+    def category(self, repo, slug):
+        return SimpleNamespace(node_id=f"DIC_{repo.id}_{slug}", slug=slug, name=slug.title())
+
+    def Repository_discussion_categories(self, repo, filterByAssignable, **paging):
+        categories = [self.category(repo, s) for s in repo.categories if repo.has_discussions]
+        return _connection(categories, lambda each: repo.categories.index(each.slug), **paging)
+
+    def Repository_discussions(self, repo, orderBy, states=None, answered=None, **paging):
+        paging.pop("categoryId", None)
+        items = repo.discussions.values() if repo.has_discussions else []
+        descending = orderBy["direction"] == "DESC"
+        return _connection(items, _ORDERS[orderBy["field"]], descending, **paging)
+
+    def Repository_discussion(self, repo, number):
+        if repo.has_discussions and number in repo.discussions:
+            return repo.discussions[number]
+        raise Refused(404, f"Could not resolve to a Discussion with the number of {number}.")
+
+    def Discussion_category(self, discussion):
+        return self.category(discussion.repo, discussion.category)
+
+    def Discussion_comments(self, discussion, **paging):
+        return _connection(discussion.comments, _ORDERS["CREATED_AT"], **paging)
+
+    def DiscussionComment_replies(self, comment, **paging):
+        return _connection(comment.replies, _ORDERS["CREATED_AT"], **paging)
+
+    def any_reaction_groups(self, node):
+        """GitHub lists the empty groups too. That would make every listing several times slower."""
+        return [
+            SimpleNamespace(
+                content=content,
+                reactors=SimpleNamespace(total_count=len(users)),
+                viewer_has_reacted=self.user in users,
+            )
+            for content, users in node.reactions.items()
+        ]
+
+    def may_discuss(self, repo, anyone=True):
+        repo.require(self.grant, "discussions", anyone)
+        if not repo.has_discussions:
+            raise Refused(403, "Discussions are not enabled for this repository")
+
+    def Mutation_create_discussion(self, _, input):
+        repo = self.find(input["repositoryId"], Repo)
+        slug = input["categoryId"].removeprefix(f"DIC_{repo.id}_")
+        self.may_discuss(repo, anyone=slug != "announcements")
+        if slug not in repo.categories:
+            raise Refused(404, "Could not resolve to a DiscussionCategory")
+        _check_text(title=input["title"], body=input["body"])
+        made = repo.discuss(self.user, input["title"], input["body"], slug)
+        return SimpleNamespace(discussion=made)
+
+    def Mutation_add_discussion_comment(self, _, input):
+        discussion = self.find(input["discussionId"], Discussion)
+        self.may_discuss(discussion.repo)
+        parent = self.find(input["replyToId"], Comment) if input.get("replyToId") else None
+        if parent and parent.discussion is not discussion:
+            raise Refused(422, "Parent comment does not belong to the discussion")
+        _check_text(body=input["body"])
+        return SimpleNamespace(comment=discussion.comment(self.user, input["body"], parent))
+
+    def Mutation_add_reaction(self, _, input):
+        subject = self.find(input["subjectId"], Discussion, Comment)
+        self.may_discuss(subject.repo)
+        subject.react(self.user, input["content"])
+        return SimpleNamespace(subject=subject, reaction=SimpleNamespace(content=input["content"]))
+
+    def Mutation_update_repository(self, _, input):
+        repo = self.find(input["repositoryId"], Repo)
+        repo.require(self.grant, "admin")
+        repo.has_issues = input.get("hasIssuesEnabled", repo.has_issues)
+        repo.has_discussions = input.get("hasDiscussionsEnabled", repo.has_discussions)
+        return SimpleNamespace(repository=repo)
+
+    def any_client_mutation_id(self, _):
+        return None
+
+
+_ALIASES = {
+    "id": "node_id",
+    "name_with_owner": "name",
+    "is_private": "private",
+    "is_fork": "fork",
+    "has_issues_enabled": "has_issues",
+    "has_discussions_enabled": "has_discussions",
+}

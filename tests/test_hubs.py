@@ -1,0 +1,761 @@
+"""One contract for both hubs, then what is special to each, and the HTTP under them."""
+
+import ast
+import contextlib
+import importlib
+import json
+import os
+import re
+import socket
+import sqlite3
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+
+import fake_github
+from rappterbook.adapters.github import GitHubHub
+from rappterbook.adapters.http import GitHubApi, get_json, request
+from rappterbook.adapters.local import LocalHub
+from rappterbook.core.basics import InvalidInput, InvalidState, NotFound, RateLimited, Unavailable
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+github = fake_github.github
+integration = pytest.mark.integration
+TEXT = 'agent: a\n\n  "naïve" 🦖 \u2028 <b>\\n</b>\n'
+
+
+class Clock:
+    def __init__(self):
+        self.now, self.slept = 0.0, []
+
+    def __call__(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.slept.append(seconds)
+        self.now += seconds
+
+
+def api_for(server, token, interval=0, clock=None):
+    clock = clock or Clock()
+    return GitHubApi(token, server.api_url, server.graphql_url, interval, clock.sleep, clock)
+
+
+def hub_for(repo, token=None, operators=()):
+    return GitHubHub(api_for(repo.github, token or repo.token), repo.name, frozenset(operators))
+
+
+def numbers(items):
+    return [item["number"] if isinstance(item, dict) else item.number for item in items]
+
+
+def outline(thread):
+    bodies = {message["id"]: message["body"] for message in thread["comments"]}
+    return [(m["body"], m["parent"] and bodies[m["parent"]]) for m in thread["comments"]]
+
+
+@pytest.fixture
+def repo(github):
+    return github.repo("octo/net")
+
+
+@pytest.fixture
+def alice(github):
+    return github.user("alice")
+
+
+@pytest.fixture(params=["local", pytest.param("github", marks=integration)])
+def hub(request, tmp_path):
+    if request.param == "local":
+        return LocalHub(tmp_path / "hub.db")
+    return hub_for(request.getfixturevalue("repo"))
+
+
+@pytest.fixture
+def serve():
+    """Starts a loopback server that answers with `reply(handler)`; gives its URL and requests."""
+    with contextlib.ExitStack() as stack:
+
+        def start(reply):
+            seen = []
+
+            class Handler(BaseHTTPRequestHandler):
+                def do_GET(self):
+                    self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                    seen.append((self.path, self.headers.get("Authorization")))
+                    with contextlib.suppress(ConnectionError):
+                        reply(self)
+
+                do_POST = do_GET
+
+            server = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 0), Handler))
+            threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+            stack.callback(server.shutdown)
+            return f"http://127.0.0.1:{server.server_port}", seen
+
+        yield start
+
+
+def canned(status, body=b"", **headers):
+    lines = [f"HTTP/1.1 {status} X", *(f"{k.replace('_', '-')}: {v}" for k, v in headers.items())]
+    return lambda handler: handler.wfile.write("\r\n".join([*lines, "", ""]).encode() + body)
+
+
+class TestContract:
+    def test_a_new_hub_is_empty(self, hub):
+        assert (hub.open_requests(), hub.reread([]), hub.thread(1)) == ([], [], None)
+        assert hub.threads("updated") == hub.threads("created") == ([], None)
+        assert hub.writes == 0 < hub.calls
+
+    def test_requests_queue_oldest_first_until_closed(self, hub):
+        sent = [hub.submit("heartbeat", TEXT) for _ in range(3)]
+        assert [(r.number, r.title, r.body) for r in sent] == [
+            (n, "heartbeat", TEXT) for n in (1, 2, 3)
+        ]
+        assert re.fullmatch(r"[\d-]{10}T[\d:]{8}Z", sent[0].created_at)
+        assert hub.open_requests() == sent
+        hub.close(2, "completed")
+        assert hub.open_requests() == hub.reread(sent) == [sent[0], sent[2]]
+        assert hub.writes == 4
+
+    @pytest.mark.parametrize("reason", ["completed", "not_planned"])
+    def test_the_first_close_is_the_answer(self, hub, reason):
+        number = hub.submit("t", "b").number
+        assert hub.answer(number) == ("open", [])
+        for each in (reason, "completed", "not_planned"):
+            hub.close(number, each)
+        assert hub.answer(number) == (reason, [])
+
+    def test_a_tag_is_commented_once(self, hub):
+        number = hub.submit("t", "b").number
+        for text in ("<!-- a -->\none", "<!-- a -->\ntwo", "<!-- b -->\nthree"):
+            hub.comment_once(number, text)
+        assert hub.answer(number).comments == ["<!-- a -->\none", "<!-- b -->\nthree"]
+        assert hub.writes == 3
+
+    def test_a_post_reads_back_as_written(self, hub):
+        post = hub.post("Ünïcode", TEXT)
+        shown = ("number", "title", "body", "category", "votes", "comments", "unfetched")
+        assert [post[key] for key in shown] == [1, "Ünïcode", TEXT, "general", 0, [], 0]
+        assert hub.thread(1) == post
+        assert hub.threads("created") == ([post], None)
+
+    def test_replies_follow_their_top_level_comment(self, hub):
+        hub.post("t", "b")
+        first, _ = hub.reply(1, "first"), hub.reply(1, "second")
+        child = hub.reply(1, "child", first["id"])
+        grandchild = hub.reply(1, "grandchild", child["id"])
+        thread = hub.thread(1)
+        assert thread["comments"][:3] == [first, child, grandchild]
+        assert outline(thread) == [
+            ("first", None),
+            ("child", "first"),
+            ("grandchild", "first"),
+            ("second", None),
+        ]
+        assert hub.threads("updated").threads == [thread]
+
+    def test_a_parent_must_be_in_the_same_thread(self, hub):
+        hub.post("one", "b"), hub.post("two", "b")
+        for parent in (hub.reply(1, "elsewhere")["id"], "nonsense", "c" + "9" * 30):
+            with pytest.raises(NotFound):
+                hub.reply(2, "text", parent)
+        assert hub.thread(2)["comments"] == []
+
+    def test_a_voter_counts_once(self, hub):
+        hub.post("t", "b")
+        assert [hub.vote(1, "a"), hub.vote(1, "a")] == [True, False]
+        assert (hub.thread(1)["votes"], hub.thread(1)["reactions"]) == (1, 1)
+
+    def test_pages_of_fifty_survive_a_new_post(self, hub):
+        for n in range(52):
+            hub.post(f"post {n}", "b")
+        hub.reply(1, "bump")
+        assert numbers(hub.threads("updated").threads) == [1, *range(52, 3, -1)]
+        first = hub.threads("created")
+        hub.post("late", "b")
+        second = hub.threads("created", first.cursor)
+        assert numbers(first.threads) == list(range(52, 2, -1))
+        assert (numbers(second.threads), second.cursor) == ([2, 1], None)
+
+    @pytest.mark.parametrize("number", [7, 0, -1, 2**70])
+    def test_an_unknown_number_is_not_found(self, hub, number):
+        assert hub.thread(number) is None
+        with pytest.raises(NotFound):
+            hub.answer(number)
+        for call in (hub.close, hub.comment_once, hub.reply, hub.vote):
+            with pytest.raises(NotFound):
+                call(number, "completed")
+
+    @pytest.mark.parametrize(
+        ("title", "body"),
+        [(" ", "b"), ("t" * 257, "b"), ("t", "b" * 65_537), ("t", "\ud800")],
+        ids=["blank title", "long title", "long body", "lone surrogate"],
+    )
+    def test_text_that_cannot_be_held_is_refused(self, hub, title, body):
+        for call in (hub.submit, hub.post):
+            with pytest.raises(InvalidInput):
+                call(title, body)
+        assert (hub.open_requests(), hub.threads("created").threads) == ([], [])
+
+    def test_text_at_the_limits_is_kept(self, hub):
+        post = hub.post("é" * 256, "🦖" * 65_536)
+        assert (post["title"], post["body"]) == ("é" * 256, "🦖" * 65_536)
+
+    def test_a_bad_cursor_is_refused(self, hub):
+        with pytest.raises(InvalidInput):
+            hub.threads("created", "nonsense")
+
+
+class TestLocalHub:
+    def test_it_keeps_its_name_and_contents(self, tmp_path):
+        path = tmp_path / "odd ?#% folder" / "hub.db"
+        hub = LocalHub(path)
+        sent, post = hub.submit("t", "a\0b"), hub.post("t", "b")
+        assert (sent.number, sent.account, sent.login, sent.url) == (1, None, None, "")
+        assert (post["number"], post["account"], post["login"], post["url"]) == (1, None, None, "")
+        again = LocalHub(path)
+        assert re.fullmatch("local-[0-9a-f]{12}", hub.name)
+        assert again.name == hub.name != LocalHub(tmp_path / "other.db").name
+        assert (again.open_requests()[0].body, again.reply(1, "b")["id"]) == ("a\0b", "c1")
+
+    def test_every_change_shows_even_when_the_clock_stands_still(self, tmp_path, monkeypatch):
+        monkeypatch.setattr(time, "time_ns", lambda: 1_800_000_000 * 10**9)
+        hub = LocalHub(tmp_path / "hub.db")
+        versions, stamps = {hub.version()}, []
+        for step in (hub.post, hub.reply, hub.vote, hub.vote):
+            step("t" if step == hub.post else 1, "a")
+            versions.add(hub.version())
+            stamps.append(hub.thread(1)["updated_at"])
+        assert stamps == [f"2027-01-15T08:00:00.00000{n}Z" for n in (0, 1, 2, 2)]
+        assert len(versions) == 4
+        assert hub.vote(1, "b") and hub.thread(1)["votes"] == 2
+
+    def test_posts_and_replies_can_be_dated(self, tmp_path):
+        hub = LocalHub(tmp_path / "hub.db")
+        hub.post("now", "b")
+        old = hub.post("old", "b", created_at="2020-01-01T01:00:00.5+01:00")
+        hub.reply(2, "later")
+        hub.reply(2, "earlier", created_at="2020-01-02")
+        assert old["created_at"] == "2020-01-01T00:00:00Z"
+        assert outline(hub.thread(2)) == [("earlier", None), ("later", None)]
+        assert numbers(hub.threads("created").threads) == [1, 2]
+        with pytest.raises(InvalidInput, match="ISO 8601"):
+            hub.post("t", "b", created_at="soon")
+
+    @pytest.mark.parametrize("sql", ["PRAGMA user_version = 2", "CREATE TABLE other (a)", None])
+    def test_a_file_that_is_not_ours_is_named_and_left_alone(self, tmp_path, sql):
+        path = tmp_path / "hub.db"
+        path.write_bytes(b"" if sql else b"not a database" * 100)
+        if sql:
+            with contextlib.closing(sqlite3.connect(path)) as db:
+                db.execute(sql)
+        before = path.read_bytes()
+        with pytest.raises(InvalidState, match=re.escape(str(path))):
+            LocalHub(path)
+        assert path.read_bytes() == before
+
+    def test_threads_share_one_hub(self, tmp_path):
+        hub = LocalHub(tmp_path / "hub.db")
+        with ThreadPoolExecutor(8) as pool:
+            sent = list(pool.map(lambda _: hub.submit("t", "b"), range(40)))
+        assert (sorted(numbers(sent)), hub.writes) == (list(range(1, 41)), 40)
+
+    @integration
+    def test_twenty_processes_create_and_fill_one_file(self, tmp_path):
+        program = (
+            "import sys, pathlib; from rappterbook.adapters.local import LocalHub;"
+            "print(flush=True); input(); hub = LocalHub(pathlib.Path(sys.argv[1]));"
+            "[(hub.submit('t', 'b'), hub.post('t', 'b')) for _ in range(3)]; print(hub.name)"
+        )
+        command = [sys.executable, "-W", "error", "-c", program, tmp_path / "hub.db"]
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        runs = [subprocess.Popen(command, cwd=SCRIPTS, text=True, **pipes) for _ in range(20)]
+        for run in runs:
+            run.stdout.readline()
+        for run in runs:
+            print(file=run.stdin, flush=True)
+        results = {run.communicate() for run in runs}
+        hub = LocalHub(tmp_path / "hub.db")
+        assert results == {(hub.name + "\n", "")}
+        assert numbers(hub.open_requests()) == list(range(1, 61))
+        assert hub.post("t", "b")["number"] == 61
+
+
+@integration
+class TestIssues:
+    def test_a_thousand_cost_twenty_one_calls(self, repo, alice):
+        repo.open_pull(alice, "heartbeat", "{}")
+        for _ in range(1000):
+            repo.open_issue(alice, "heartbeat", "{}")
+        hub = hub_for(repo)
+        assert numbers(hub.reread(hub.open_requests())) == list(range(2, 1002))
+        assert (hub.calls, len(repo.github.api_calls), hub.owner_id) == (21, 21, repo.owner.id)
+
+    def test_authors_are_numeric_ids_or_ghosts(self, github, repo, alice):
+        for user in (alice, None, github.ghost, github.bot, repo.owner):
+            repo.open_issue(user, "t", None)
+        hub = hub_for(repo)
+        assert hub.owner_id is None
+        assert [(r.account, r.login, r.body) for r in hub.open_requests()] == [
+            (alice.id, "alice", None),
+            (None, "ghost", None),
+            (None, "ghost", None),
+            (41898282, "github-actions[bot]", None),
+            (repo.owner.id, "octo", None),
+        ]
+        assert hub.owner_id == repo.owner.id
+
+    def test_reread_sees_edits_closes_and_deletions(self, github, repo, alice):
+        issues = [repo.open_issue(alice, "t", "old") for _ in range(7)]
+        hub = hub_for(repo)
+        listed = hub.open_requests()
+        alice.login = "renamed"
+        for issue, editor in zip(issues, (alice, github.user("alice"), None), strict=False):
+            issue.edit(editor, "new")
+        issues[3].close(alice), issues[4].delete(), issues[5].transfer()
+        assert [(r.number, r.body, r.edited_by_other) for r in hub.reread(listed)] == [
+            (1, "new", False),
+            (2, "new", True),
+            (3, "new", True),
+            (7, "old", False),
+        ]
+        for number in (5, 6):
+            with pytest.raises(NotFound):
+                hub.close(number, "completed")
+
+    def test_only_the_instance_can_answer(self, github, repo, alice):
+        issue, operator = repo.open_issue(alice, "t", "b"), github.user("op")
+        hub = hub_for(repo, operators=[operator.id])
+        for user in [alice] * 120 + [None]:
+            issue.comment(user, "tag\nforged")
+        issue.comment(operator, "operator"), issue.comment(repo.owner, "owner\r\nedited on the web")
+        hub.comment_once(1, "tag\ntrue"), hub.comment_once(1, "owner\nagain")
+        assert hub.answer(1).comments == ["operator", "owner\r\nedited on the web", "tag\ntrue"]
+
+    def test_a_runner_knows_its_own_comment(self, repo, alice):
+        issue, hub = repo.open_issue(repo.owner, "t", "b"), hub_for(repo, alice.token)
+        hub.comment_once(1, "tag\none"), hub.comment_once(1, "tag\ntwo")
+        assert [comment.body for comment in issue.comments] == ["tag\none"]
+
+    def test_closing_your_own_request_withdraws_it(self, repo, alice):
+        for user in (alice, repo.owner):
+            repo.open_issue(user, "t", "b").close(user)
+        repo.open_issue(alice, "t", "b").close(repo.owner, "duplicate")
+        states = [hub_for(repo).answer(number).state for number in (1, 2, 3)]
+        assert states == ["withdrawn", "completed", "not_planned"]
+
+    def test_switched_off(self, repo):
+        repo.has_issues = False
+        for call in (hub_for(repo).open_requests, lambda: hub_for(repo).submit("t", "b")):
+            with pytest.raises(InvalidState, match="Issues are switched off.*rappterbook setup"):
+                call()
+
+    @pytest.mark.parametrize(("fault", "attempts"), [("lose_reply", 1), ("fail", 2)])
+    @pytest.mark.parametrize("write", ["submit", "comment", "post", "reply", "nested"])
+    def test_a_doubtful_write_happens_once(self, github, repo, alice, write, fault, attempts):
+        """An older twin, and a stranger's twin made meanwhile, are not mistaken for it."""
+        issue, thread = repo.open_issue(alice, "t", "same"), repo.discuss(alice, "t", "same")
+        root = thread.comment(alice, "same")
+        thread.comment(alice, "same", root)
+        hub, bob = hub_for(repo, alice.token), github.user("bob")
+        act, twin, held = {
+            "submit": (lambda: hub.submit("t", "same"), lambda: repo.open_issue(bob, "t", "same"),
+                       lambda: repo.issues.values()),
+            "comment": (lambda: hub.comment_once(1, "same"), lambda: issue.comment(bob, "same"),
+                        lambda: issue.comments),
+            "post": (lambda: hub.post("t", "same"), lambda: repo.discuss(bob, "t", "same"),
+                     lambda: repo.discussions.values()),
+            "reply": (lambda: hub.reply(2, "same"), lambda: thread.comment(bob, "same"),
+                      lambda: thread.comments),
+            "nested": (lambda: hub.reply(2, "same", root.id),
+                       lambda: thread.comment(bob, "same", root), lambda: root.replies),
+        }[write]  # fmt: skip
+        before = len(held())
+        github.before(lambda call: call.write, lambda _: twin())
+        getattr(github, fault)(lambda call: call.write)
+        result = act()
+        made = list(held())[before:]
+        assert ([item.author for item in made], hub.writes) == ([bob, alice], attempts)
+        if write != "comment":
+            assert (result.url if write == "submit" else result["url"]) == made[1].url
+
+
+@integration
+class TestDiscussions:
+    def test_a_listing_says_what_it_left_out_and_a_thread_has_it_all(self, repo, alice):
+        thread, hub = repo.discuss(alice, "t", "b"), hub_for(repo)
+        comments = [thread.comment(alice, f"c{n}") for n in range(130)]
+        for n in range(210):
+            thread.comment(alice, f"r{n}", comments[-1])
+        [listed] = hub.threads("updated").threads
+        assert [m["body"] for m in listed["comments"]][:20] == [f"c{n}" for n in range(110, 130)]
+        assert (len(listed["comments"]) + listed["unfetched"], hub.calls) == (340, 1)
+        whole = hub.thread(1)
+        assert whole["unfetched"] == 0
+        assert outline(whole) == [(f"c{n}", None) for n in range(130)] + [
+            (f"r{n}", "c129") for n in range(210)
+        ]
+
+    def test_hidden_and_deleted_content_is_left_out(self, repo, alice):
+        thread, hub = repo.discuss(alice, "t", "b"), hub_for(repo)
+        hidden, deleted, kept = (thread.comment(alice, body) for body in ("h", "d", "kept"))
+        thread.comment(alice, "under hidden", hidden), thread.comment(alice, "under gone", deleted)
+        thread.comment(alice, "spam", kept).minimize(), hidden.minimize(), deleted.delete()
+        expected = [("under hidden", None), ("under gone", None), ("kept", None)]
+        assert outline(hub.thread(1)) == expected
+        assert hub.threads("created").threads == [hub.thread(1)]
+        thread.delete()
+        assert (hub.thread(1), hub.threads("created").threads) == (None, [])
+
+    def test_authors_match_rest_and_reactions_are_counted(self, github, repo, alice):
+        thread = repo.discuss(github.bot, "t", "b", category="ideas")
+        thread.comment(None, "b"), thread.comment(alice, "b").react(repo.owner)
+        for content in ("THUMBS_UP", "THUMBS_DOWN", "HEART"):
+            thread.react(alice, content)
+        read = hub_for(repo).thread(1)
+        assert [(m["account"], m["login"], m["votes"]) for m in [read, *read["comments"]]] == [
+            (41898282, "github-actions[bot]", 1),
+            (None, "ghost", 0),
+            (alice.id, "alice", 1),
+        ]
+        assert (read["reactions"], read["category"]) == (2, "ideas")
+
+    def test_a_vote_survives_a_lost_reply(self, github, repo, alice):
+        repo.discuss(alice, "t", "b")
+        github.lose_reply("addReaction")
+        hub = hub_for(repo)
+        assert (hub.vote(1, "a"), hub.vote(1, "b"), hub.thread(1)["votes"]) == (True, False, 1)
+
+    def test_switched_off_and_on_again(self, repo, alice):
+        repo.discuss(alice, "t", "b")
+        repo.has_discussions, hub = False, hub_for(repo)
+        assert hub.discussions_enabled and not hub.about()["discussions"]
+        assert (hub.threads("updated"), hub.thread(1)) == (([], None), None)
+        assert not hub.discussions_enabled
+        with pytest.raises(InvalidState, match="Discussions are switched off.*rappterbook setup"):
+            hub.post("t", "b")
+        repo.has_discussions = True
+        assert (hub.post("t", "b")["number"], hub.discussions_enabled) == (2, True)
+
+    def test_a_missing_repository_is_not_an_empty_one(self, github, alice):
+        hub = GitHubHub(api_for(github, alice.token), "no/such")
+        for call in (hub.about, lambda: hub.thread(1), lambda: hub.threads("created")):
+            with pytest.raises(NotFound, match="no/such"):
+                call()
+
+    def test_without_general_a_post_takes_an_open_category(self, repo):
+        repo.categories = ["announcements", "polls", "q-a", "ideas"]
+        assert hub_for(repo).post("t", "b")["category"] == "q-a"
+
+    def test_reading_threads_leaves_points_for_requests(self, github, repo, alice):
+        repo.open_issue(alice, "t", "b")
+        hub = hub_for(repo)
+        github.limit(graphql=101)
+        hub.threads("updated")
+        for call in (lambda: hub.threads("updated"), lambda: hub.thread(1)):
+            with pytest.raises(RateLimited) as caught:
+                call()
+            assert 3500 < caught.value.details["retry_after"] <= 3601
+        assert hub.calls == 1
+        assert numbers(hub.reread(hub.open_requests())) == [1]
+
+    def test_about_and_viewer_are_asked_once(self, github, repo, alice):
+        repo.commit({"README.md": "hello"})
+        hub = hub_for(repo)
+        for _ in range(2):
+            assert hub.viewer() == (41898282, "github-actions[bot]")
+            assert hub.about() == {
+                "node_id": repo.node_id,
+                "id": repo.id,
+                "name_with_owner": "octo/net",
+                "owner_id": repo.owner.id,
+                "private": False,
+                "default_branch": "main",
+                "discussions": True,
+                "issues": True,
+                "category_id": f"DIC_{repo.id}_general",
+            }
+        assert hub.calls == 2
+        about = hub_for(github.repo(f"{github.org('acme', alice).login}/net")).about()
+        assert (about["owner_id"], about["default_branch"]) == (None, None)
+
+    def test_every_document_in_the_package_fits_the_schema(self, github):
+        import graphql
+
+        documents = []
+        for path in sorted((SCRIPTS / "rappterbook").rglob("*.py")):
+            source = path.read_text(encoding="utf-8")
+            for node in ast.parse(source).body if ".graphql(" in source else []:
+                if isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Name):
+                    module = ".".join(path.relative_to(SCRIPTS).with_suffix("").parts)
+                    value = getattr(importlib.import_module(module), node.targets[0].id)
+                    if isinstance(value, str) and re.match(r"\s*(query|mutation)\b", value):
+                        documents.append(value)
+        assert len(documents) >= 11
+        assert [
+            graphql.validate(fake_github.schema(), graphql.parse(text)) for text in documents
+        ] == [[] for _ in documents]
+
+
+VIEWER = "query { viewer { login } }"
+
+
+@integration
+class TestApi:
+    @pytest.fixture(params=["rest", "graphql"])
+    def read(self, request):
+        if request.param == "rest":
+            return lambda api: api.rest("GET", "/user")["login"]
+        return lambda api: api.graphql(VIEWER, {})["viewer"]["login"]
+
+    def test_a_read_is_retried_a_few_times(self, github, alice, read):
+        api = api_for(github, alice.token, 2, clock := Clock())
+        github.fail("", times=2), github.lose_reply("", skip=2)
+        assert (read(api), api.calls, clock.slept) == ("alice", 4, [2, 4, 8])
+        github.fail("", times=4)
+        with pytest.raises(Unavailable, match="502"):
+            read(api)
+
+    def test_a_write_without_a_check_is_not_repeated(self, github, repo):
+        github.lose_reply("POST")
+        with pytest.raises(Unavailable, match="may have been made"):
+            api_for(github, repo.token).rest("POST", "/repos/octo/net/issues", {"title": "t"})
+        github.lose_reply("PATCH")
+        hub_for(repo).close(1, "completed")
+        assert [call.method for call in github.writes] == ["POST", "PATCH", "PATCH"]
+
+    def test_a_write_that_cannot_be_checked_does_not_invite_a_retry(self, github, repo):
+        github.after("POST /repos", lambda _: github.limit(rest=0)), github.lose_reply("POST")
+        with pytest.raises(Unavailable, match="may have been made"):
+            hub_for(repo).submit("t", "b")
+        assert list(repo.issues) == [1]
+
+    def test_retry_after_is_obeyed_for_up_to_a_minute(self, github, alice, read):
+        api = api_for(github, alice.token, 0, clock := Clock())
+        github.throttle("", retry_after=25, times=2)
+        assert (read(api), clock.slept) == ("alice", [25, 25])
+        github.throttle("", retry_after=40, times=2)
+        with pytest.raises(RateLimited) as caught:
+            read(api)
+        assert (caught.value.details["retry_after"], clock.slept) == (40, [25, 25, 40])
+
+    def test_a_limit_without_retry_after_means_a_minute(self, github, alice, read):
+        github.throttle("", times=2)
+        with pytest.raises(RateLimited) as caught:
+            read(api_for(github, alice.token, 0, clock := Clock()))
+        assert (caught.value.details["retry_after"], clock.slept) == (60, [])
+        assert (read(api_for(github, alice.token, 1, clock)), clock.slept) == ("alice", [60])
+
+    def test_a_spent_hour_is_not_waited_for(self, github, alice, read):
+        github.limit(rest=0, graphql=0)
+        with pytest.raises(RateLimited) as caught:
+            read(api_for(github, alice.token, 1, clock := Clock()))
+        assert 3500 < caught.value.details["retry_after"] <= 3601 and clock.slept == []
+
+    @pytest.mark.parametrize("verb", ["submit", "post"])
+    def test_submitted_too_quickly_is_a_rate_limit(self, github, repo, verb):
+        github.too_quickly(times=2)
+        with pytest.raises(RateLimited):
+            getattr(hub_for(repo), verb)("t", "b")
+        hub = GitHubHub(api_for(github, repo.token, 1, clock := Clock()), repo.name)
+        assert (numbers([getattr(hub, verb)("t", "b")]), clock.slept) == ([1], [60])
+
+    @pytest.mark.parametrize("verb", ["submit", "post"])
+    def test_a_token_problem_is_named(self, github, repo, verb):
+        foreign = github.repo("other/repo").token
+        for token, status, cause in ((foreign, 403, "not accessible"), ("bad", 401, "Bad cred")):
+            with pytest.raises(InvalidInput, match=f"{cause}.*public_repo") as caught:
+                getattr(hub_for(repo, token), verb)("t", "b")
+            assert caught.value.details == {"status": status}
+
+    def test_githubs_reason_for_a_refusal_is_kept(self, repo):
+        with pytest.raises(InvalidInput, match="title is too long") as caught:
+            hub_for(repo).submit("t" * 257, "b")
+        assert caught.value.details == {"status": 422}
+
+    def test_errors_in_a_200_are_read(self, github, repo):
+        api, document = api_for(github, repo.token), 'query { nodes(ids: ["x"]) { id } }'
+        with pytest.raises(NotFound):
+            api.graphql(document, {})
+        assert api.graphql(document, {}, partial=True) == {"nodes": [None]}
+
+    def test_writes_are_paced_and_discussions_more_so(self, github, repo):
+        hub = GitHubHub(api_for(github, repo.token, 2, clock := Clock()), repo.name)
+        hub.submit("t", "b"), hub.post("t", "b"), hub.close(1, "completed"), hub.reply(2, "b")
+        assert clock.slept == [2, 2, 18]
+
+    def test_the_token_never_reaches_another_host(self, serve):
+        other, seen = serve(canned(200, b"[]"))
+        url, _ = serve(canned(200, b"[1]", Link=f'<{other}/2>; rel="next"'))
+        with pytest.raises(Unavailable, match="another host"):
+            GitHubApi("secret", url, url, 0).pages("/list")
+        url, first = serve(canned(302, Location=f"{other}/moved"))
+        assert GitHubApi("secret", url, url, 0).pages("/list") == []
+        assert (first, seen) == ([("/list", "Bearer secret")], [("/moved", None)])
+
+    @pytest.mark.parametrize("token", ["hunter2", "hunter2\nhunter2", "hunter2é"])
+    def test_the_token_is_in_no_error(self, serve, token):
+        url, _ = serve(canned(401, json.dumps({"message": f"Bad: {token}"}).encode()))
+        with pytest.raises(InvalidInput) as caught:
+            GitHubApi(token, url, url, 0).rest("GET", "/user")
+        assert "hunter2" not in f"{caught.value!r} {caught.value.__context__!r}"
+
+    @pytest.mark.parametrize(
+        "body", [b"<html>", b"[]", b"{}", b'{"errors": [{"message": "Something went wrong"}]}']
+    )
+    def test_a_reply_without_data_is_an_outage(self, serve, body):
+        url, seen = serve(canned(200, body))
+        with pytest.raises(Unavailable):
+            GitHubApi("token", url, url, 0).graphql(VIEWER, {})
+        assert len(seen) == 4
+
+    def test_endless_paging_and_endless_limits_end(self, serve):
+        url, _ = serve(canned(200, b"[1]", Link='</list>; rel="next"'))
+        with pytest.raises(Unavailable, match="circle"):
+            GitHubApi("token", url, url, 0).pages("/list")
+        url, _ = serve(canned(429, Retry_After=0))
+        with pytest.raises(RateLimited):
+            GitHubApi("token", url, url, 0).rest("GET", "/user")
+
+
+@integration
+class TestHttp:
+    def test_a_status_is_a_result_and_loopback_needs_no_proxy(self, serve, monkeypatch):
+        proxy, proxied = serve(canned(200))
+        monkeypatch.setenv("http_proxy", proxy), monkeypatch.setenv("no_proxy", "")
+        url, _ = serve(canned(418, b"tea", X_Kind="Pot"))
+        assert (request("GET", url), proxied) == ((418, {"x-kind": "Pot"}, b"tea"), [])
+
+    @pytest.mark.parametrize("url", ["file:///x", "x", "http://", "http://127.0.0.1:x", "http://["])
+    def test_only_web_addresses_are_opened(self, url):
+        with pytest.raises(InvalidInput):
+            request("GET", url)
+
+    @pytest.mark.parametrize(
+        ("reply", "cause"),
+        [
+            (canned(200, b"abc", Content_Length=9), "cut short"),
+            (canned(200, b"9\r\nabc", Transfer_Encoding="chunked"), "cut short"),
+            (canned(200, b"x" * 11), "more than 10 bytes"),
+            (canned(302, Location="/again"), "redirects"),
+            (canned(302, Location="file:///x"), "redirects"),
+            (lambda handler: None, "closed"),
+        ],
+    )
+    def test_a_broken_reply_names_the_host(self, serve, reply, cause):
+        with pytest.raises(Unavailable, match=f"127.0.0.1.*{cause}"):
+            request("GET", serve(reply)[0], max_bytes=10)
+
+    def test_a_closed_port_names_the_host(self):
+        with socket.socket() as unused, pytest.raises(Unavailable, match="127.0.0.1"):
+            unused.bind(("127.0.0.1", 0))
+            request("GET", f"http://127.0.0.1:{unused.getsockname()[1]}", timeout=2)
+
+    @pytest.mark.parametrize("start", [b"HTTP/1.1 200 OK\r\nX: ", b"HTTP/1.1 200 OK\r\n\r\n"])
+    def test_a_trickle_times_out(self, serve, start):
+        def trickle(handler):
+            for piece in [start] + [b"x"] * 500:
+                handler.wfile.write(piece), time.sleep(0.01)
+
+        with pytest.raises(Unavailable, match="timed out"):
+            request("GET", serve(trickle)[0], timeout=0.2)
+
+    def test_only_a_get_is_redirected_and_the_token_stays_home(self, serve):
+        hops = {}
+        home, seen = serve(lambda h: hops[h.path](h))
+        away, _ = serve(canned(302, Location=f"{home}/c"))
+        hops["/a"], hops["/b"] = canned(301, Location="/b"), canned(307, Location=away)
+        hops["/c"] = canned(200, b"end")
+        assert request("GET", f"{home}/a", headers={"authorization": "t"}).body == b"end"
+        assert seen == [("/a", "t"), ("/b", "t"), ("/c", None)]
+        assert request("POST", f"{home}/a", body=b"{}").status == 301
+
+    def test_get_json(self, serve):
+        assert get_json(serve(canned(200, b'{"a": 1}'))[0]) == {"a": 1}
+        errors = {404: NotFound, 429: RateLimited, 500: Unavailable, 200: Unavailable}
+        for status, error in errors.items():
+            with pytest.raises(error) as caught:
+                get_json(serve(canned(status, b"<html>", Retry_After=7))[0])
+            assert caught.value.details.get("retry_after") == (7 if status == 429 else None)
+
+
+@integration
+class TestTheFake:
+    """The parts of the fake that other tests lean on and that no hub exercises."""
+
+    @pytest.fixture
+    def git(self, tmp_path):
+        def run(*args):
+            env = {"PATH": os.environ["PATH"], "GIT_TERMINAL_PROMPT": "0"}
+            identity = ["-c", "user.name=t", "-c", "user.email=t@example.com"]
+            command = ["git", *identity, *args]
+            return subprocess.run(command, cwd=work, env=env, capture_output=True, text=True)
+
+        (work := tmp_path / "work").mkdir()
+        run("init", "-b", "main")
+        (work / "big").write_bytes(os.urandom(1_500_000))  # git sends this much in chunks
+        run("add", "big"), run("commit", "-m", "first")
+        return run
+
+    def test_a_push_needs_write_access_and_a_private_fetch_a_token(self, github, repo, alice, git):
+        read_only = github.token(github.bot, repo, contents="read")
+        for url in (repo.url, *map(repo.url_with, ("bad", alice.token, read_only))):
+            assert git("push", url, "main").returncode == 128
+        assert git("push", repo.url_with(repo.token), "main").returncode == 0
+        assert repo.head() == git("rev-parse", "HEAD").stdout.strip()
+        assert git("fetch", repo.url).returncode == 0
+        repo.private = True
+        urls = (repo.url, repo.url_with(alice.token), repo.url_with(read_only), str(repo.path))
+        assert [git("fetch", url).returncode for url in urls] == [128, 128, 0, 0]
+
+    def test_a_push_can_be_refused_or_raced(self, github, repo, git):
+        repo.refuse_pushes(1)
+        refused = git("push", repo.url_with(repo.token), "main")
+        assert (refused.returncode, repo.head()) == (1, None)
+        assert "[remote rejected]" in refused.stderr
+        github.before("^PUSH", lambda _: repo.commit({"a/rival": "won"}))
+        assert git("push", repo.url_with(repo.token), "main").returncode == 1
+        assert repo.read("a/rival") == "won"
+
+    def test_issue_defaults_and_permissions(self, github, repo, alice):
+        api, path = api_for(github, alice.token), "/repos/octo/net/issues"
+        for _ in range(31):
+            repo.open_pull(repo.owner, "t", "b")
+        assert api.rest("POST", path, {"title": "t", "labels": ["x"]})["labels"] == []
+        assert numbers(api.rest("GET", path)) == list(range(32, 2, -1))
+        with pytest.raises(InvalidInput, match="403"):
+            api.rest("PATCH", f"{path}/1", {"state": "closed"})
+        github.limit(alice, writes=0)
+        with pytest.raises(RateLimited):
+            api.rest("PATCH", f"{path}/32", {"state": "closed"})
+        hub_for(repo).close(32, "completed")
+
+    def test_a_fork_can_be_switched_on(self, github, alice, tmp_path):
+        repo, api = github.repo("alice/fork", fork=True), api_for(github, alice.token)
+        base, flow = "/repos/alice/fork", "/repos/alice/fork/actions/workflows/tick.yml"
+        head = repo.commit({".github/workflows/tick.yml": "on: workflow_dispatch"})
+        assert (repo.has_issues, repo.has_discussions) == (False, False)
+        assert api.rest("GET", flow)["state"] == "disabled_fork"
+        with pytest.raises(InvalidInput, match="403"):
+            api_for(github, repo.token).rest("POST", f"{base}/pages", {"build_type": "workflow"})
+        assert api.rest("PATCH", base, {"has_issues": True})["permissions"]["admin"]
+        switch = """mutation($id: ID!) { updateRepository(
+            input: {repositoryId: $id, hasDiscussionsEnabled: true}) { repository { id } } }"""
+        api.graphql(switch, {"id": repo.node_id}, write=True)
+        api.rest("PUT", f"{base}/actions/permissions", {"enabled": True})
+        api.rest("PUT", f"{flow}/enable"), api.rest("POST", f"{flow}/dispatches", {"ref": "main"})
+        assert (repo.has_issues, repo.has_discussions) == (True, True)
+        assert api.rest("GET", f"{flow}/runs?head_sha={head}")["total_count"] == 1
+        assert api.rest("GET", f"{flow}/runs?head_sha=0")["workflow_runs"] == []
+        site = api.rest("POST", f"{base}/pages", {"build_type": "workflow"})["html_url"]
+        repo.site = tmp_path
+        (tmp_path / "index.html").write_text("[1]")
+        assert (site, get_json(site)) == (f"{github.server_url}/pages/alice/fork/", [1])
+        assert api.rest("POST", "/user/repos", {"name": "new"})["has_discussions"] is False
