@@ -263,9 +263,10 @@ class TestLocalHub:
 
     def test_threads_share_one_hub(self, tmp_path):
         hub = LocalHub(tmp_path / "hub.db")
+        hub.post("t", "b")
         with ThreadPoolExecutor(8) as pool:
-            sent = list(pool.map(lambda _: hub.submit("t", "b"), range(40)))
-        assert (sorted(numbers(sent)), hub.writes) == (list(range(1, 41)), 40)
+            ids = set(pool.map(lambda _: hub.reply(1, "b")["id"], range(80)))
+        assert (ids, hub.writes) == ({f"c{n}" for n in range(1, 81)}, 81)
 
     @integration
     def test_twenty_processes_create_and_fill_one_file(self, tmp_path):

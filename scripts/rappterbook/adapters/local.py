@@ -79,7 +79,8 @@ class LocalHub:
             if mode == "rwc":
                 self.path.parent.mkdir(parents=True, exist_ok=True)
             uri = f"{self.path.as_uri()}?mode={mode}"
-            with closing(sqlite3.connect(uri, BUSY_SECONDS, isolation_level=None, uri=True)) as db:
+            db = sqlite3.connect(uri, timeout=BUSY_SECONDS, isolation_level=None, uri=True)
+            with closing(db):
                 db.row_factory = sqlite3.Row
                 db.execute("PRAGMA synchronous = FULL")
                 yield db
