@@ -1,0 +1,134 @@
+"""Git: committing in place, and building commits beside a checkout without touching it."""
+
+import base64
+import os
+import shutil
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from rappterbook.core import secrets
+from rappterbook.core.basics import Unavailable
+
+_FALLBACK_IDENTITY = {"NAME": "Rappterbook", "EMAIL": "rappterbook@localhost"}
+_TIMEOUT = 600
+
+
+class GitError(Unavailable):
+    """Git failed; the message holds what it said."""
+
+
+class Git:
+    """Runs git in `folder`. A token goes in the environment, and only to `server_url`."""
+
+    def __init__(self, folder: Path, token: str = "", server_url: str = "") -> None:
+        self.folder = folder
+        # The digests in the log are of exact bytes, so no line ends may be converted.
+        settings = [("core.autocrlf", "false"), ("core.symlinks", "false")]
+        if token:
+            basic = base64.b64encode(f"x-access-token:{token}".encode()).decode()
+            header = f"http.{server_url}/.extraheader"
+            settings += [(header, ""), (header, f"Authorization: Basic {basic}")]
+        first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
+        self._env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+        for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):  # set when a hook runs us
+            self._env.pop(name, None)
+        self._env["GIT_CONFIG_COUNT"] = str(first + len(settings))
+        for index, (key, value) in enumerate(settings, first):
+            self._env |= {f"GIT_CONFIG_KEY_{index}": key, f"GIT_CONFIG_VALUE_{index}": value}
+
+    def run(self, *arguments: str, text: str = "", env: Mapping[str, str] | None = None) -> str:
+        try:
+            done = subprocess.run(
+                ["git", *arguments],
+                cwd=self.folder,
+                env={**self._env, **(env or {})},
+                input=text.encode(),
+                capture_output=True,
+                timeout=_TIMEOUT,
+                check=False,
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise GitError(f"git could not run: {error}.", "Check that git is installed.") from None
+        if done.returncode:
+            said = (done.stderr + done.stdout).decode("utf-8", "replace").strip()
+            raise GitError(secrets.mask(f"git failed in {self.folder}: {said[:1500]}"))
+        return done.stdout.decode("utf-8", "replace").strip()
+
+    def ask(self, *arguments: str) -> str | None:
+        """The output, or None where git's answer is a failure."""
+        try:
+            return self.run(*arguments)
+        except GitError:
+            return None
+
+    def identity(self) -> dict[str, str]:
+        """The environment that lets a commit go ahead where no identity is configured."""
+        if self.ask("-c", "user.useConfigOnly=true", "var", "GIT_AUTHOR_IDENT") and self.ask(
+            "-c", "user.useConfigOnly=true", "var", "GIT_COMMITTER_IDENT"
+        ):
+            return {}
+        roles = ("AUTHOR", "COMMITTER")
+        return {f"GIT_{r}_{k}": value for r in roles for k, value in _FALLBACK_IDENTITY.items()}
+
+    def commit(self, paths: Sequence[str], message: str, leave_out: Sequence[str] = ()) -> str:
+        """Commits `paths` alone, whatever else is staged. New files in `leave_out` stay out."""
+        self.run("add", "--all", "--", *paths, *(f":(exclude){path}" for path in leave_out))
+        if not self.run("status", "--porcelain", "--untracked-files=no", "--", *paths):
+            return ""
+        self.run("commit", "--quiet", "--file=-", "--", *paths, text=message, env=self.identity())
+        return self.run("rev-parse", "HEAD")
+
+    def fetch(self, remote: str = "origin", shallow: bool = False) -> tuple[str, str]:
+        """Fetches the remote's default branch, and returns its name and head."""
+        listing = self.run("ls-remote", "--symref", remote, "HEAD").split()
+        current = self.ask("symbolic-ref", "--short", "HEAD") or "main"
+        branch = listing[1].removeprefix("refs/heads/") if listing[:1] == ["ref:"] else current
+        tracking = f"refs/remotes/origin/{branch}"
+        depth = ["--depth=1"] if shallow else []
+        self.run(
+            "fetch", "--quiet", "--no-tags", *depth, remote, f"+refs/heads/{branch}:{tracking}"
+        )
+        return branch, self.run("rev-parse", tracking)
+
+    def push(self, commit: str, branch: str) -> None:
+        self.run("push", "--quiet", "origin", f"{commit}:refs/heads/{branch}")
+
+    def follow(self, branch: str, commit: str) -> bool:
+        """Moves the checkout forward to `commit` where git can do so without losing anything."""
+        if self.ask("symbolic-ref", "--short", "HEAD") not in (branch, None):
+            return False
+        merge = ("-c", "merge.autoStash=false", "merge", "--quiet", "--ff-only", commit)
+        return self.ask(*merge) is not None
+
+
+class Draft:
+    """Some paths of a commit, laid out in a scratch folder that has an index of its own."""
+
+    def __init__(self, git: Git, folder: Path, base: str, paths: Sequence[str]) -> None:
+        self.git, self.base, self.tree = git, base, folder / "tree"
+        shutil.rmtree(folder, ignore_errors=True)
+        self.tree.mkdir(parents=True)
+        self._env = {
+            "GIT_INDEX_FILE": str(folder / "index"),
+            "GIT_WORK_TREE": str(self.tree),
+            "GIT_DIR": git.run("rev-parse", "--absolute-git-dir"),
+        }
+        self._run("read-tree", base)
+        # A journal is a list of files to replace, so one from a repository is never laid out.
+        wanted = self._run("ls-files", "-z", "--", *paths, ":(exclude,icase)*.journal*")
+        self._run("checkout-index", "--index", "-z", "--stdin", text=wanted)
+
+    def _run(self, *arguments: str, text: str = "") -> str:
+        return self.git.run("-C", str(self.tree), *arguments, text=text, env=self._env)
+
+    def commit(self, paths: Sequence[str], message: str) -> str | None:
+        """A commit on the base with these paths as they now are, or None if nothing changed."""
+        present = [path for path in paths if (self.tree / path).exists()]
+        hidden = [f":(exclude){path}/.*" for path in present]
+        self._run("add", "--all", "--force", "--", *present, *hidden)
+        tree = self._run("write-tree")
+        if tree == self.git.run("rev-parse", f"{self.base}^{{tree}}"):
+            return None
+        identity = self.git.identity()
+        return self.git.run("commit-tree", tree, "-p", self.base, text=message, env=identity)

@@ -1,0 +1,270 @@
+"""An instance on this machine: its folders, its settings file and its environment."""
+
+import json
+import os
+import re
+from contextlib import AbstractContextManager
+from datetime import datetime, timezone
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rappterbook.adapters import disk
+from rappterbook.adapters.store import Store, open_store
+from rappterbook.core import actions, secrets
+from rappterbook.core.basics import InvalidInput, InvalidState, Json, decode_text, parse_json
+from rappterbook.core.rules import Policy
+
+if TYPE_CHECKING:
+    from rappterbook.adapters.github import GitHubHub
+    from rappterbook.core.posts import Hub
+    from rappterbook.core.skill import Site
+
+SETTINGS_FILE = "rappterbook.json"
+PRIVATE = ".rappterbook"
+DEFAULT_LOCAL = Path(PRIVATE, "local")
+REPOSITORY = re.compile(r"[A-Za-z0-9][\w-]*/(?!\.+$)[\w.-]+", re.ASCII)
+PACKAGE = Path(__file__).resolve().parent.parent
+
+_ACCOUNTS = {"type": "array", "items": {"type": ["integer", "string"]}}
+_URL = {"type": "string", "pattern": r"^https?://[^\s\"'<>`\\]+$(?!\n)"}
+_RATE = {"type": "integer", "minimum": 1}
+# Each setting's schema and default. The operator's manual explains them.
+SETTINGS: dict[str, tuple[Json, object]] = {
+    "name": (actions.PROFILE["name"], "Rappterbook"),
+    "blocked": (_ACCOUNTS, []),
+    "allowed": ({**_ACCOUNTS, "type": ["array", "null"]}, None),
+    "actions_per_hour": (_RATE, 60),
+    "agents_per_account": (_RATE, 100),
+    "writes_per_run": (_RATE, 400),
+    "founder_writes_per_day": ({"type": "integer", "minimum": 0}, 24),
+    "peers": ({"type": "array", "items": _URL}, []),
+    "base_url": ({**_URL, "type": ["string", "null"]}, None),
+    "publish_site": ({"type": "boolean"}, True),
+    "operators": ({"type": "array", "items": {"type": "integer"}}, []),
+    "repository": ({"type": ["string", "null"], "pattern": f"^{REPOSITORY.pattern}$"}, None),
+    "repository_id": ({"type": ["integer", "null"]}, None),
+}
+
+
+def now() -> datetime:
+    return datetime.now(timezone.utc).replace(microsecond=0)
+
+
+def seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable, "").strip()
+    try:
+        value = float(text) if text else default
+    except ValueError:
+        value = -1
+    if not 0 <= value < 1e6:
+        raise InvalidInput(f"{variable} must be a number of seconds, not {text!r}.")
+    return value
+
+
+def lock_wait() -> float:
+    return seconds("RAPPTERBOOK_LOCK_WAIT", 30)
+
+
+def read_json(path: Path, what: str) -> object:
+    """A JSON file that a person wrote or chose."""
+    try:
+        return parse_json(decode_text(path.read_bytes()), max_nesting=None)
+    except OSError as error:
+        raise InvalidInput(f"The {what} {path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise InvalidInput(f"The {what} {path} is not valid JSON: {error}.") from None
+
+
+def project_root() -> Path:
+    """Where skill.md, zion/ and the rest are: in a wheel's own copy, or around the package."""
+    return PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent.parent
+
+
+def github_urls() -> tuple[str, str, str]:
+    """The addresses of GitHub's site, REST API and GraphQL API."""
+    server = (os.environ.get("GITHUB_SERVER_URL") or "https://github.com").rstrip("/")
+    api = (os.environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/")
+    return server, api, os.environ.get("GITHUB_GRAPHQL_URL") or f"{api}/graphql"
+
+
+def github_token() -> str:
+    """The token in the environment, else the GitHub CLI's, else nothing."""
+    if token := (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip():
+        return token
+    import subprocess
+
+    host = github_urls()[0].partition("://")[2]
+    command = ["gh", "auth", "token", "--hostname", host]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=False)
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
+    return done.stdout.strip() if done.returncode == 0 else ""
+
+
+def github_hub(repository: str, token: str, operators: frozenset[int] = frozenset()) -> "GitHubHub":
+    from rappterbook.adapters.github import GitHubHub
+    from rappterbook.adapters.http import GitHubApi
+
+    if not token:
+        raise InvalidInput(
+            f"Reaching {repository} on GitHub needs a token.",
+            "Set GITHUB_TOKEN to a classic token with public_repo, or run `gh auth login`.",
+        )
+    _, api, graphql = github_urls()
+    interval = seconds("RAPPTERBOOK_WRITE_INTERVAL", 1)
+    return GitHubHub(GitHubApi(token, api, graphql, interval), repository, operators)
+
+
+def github_identity(repository: str) -> str:
+    """The name of a GitHub instance in signatures."""
+    return f"{github_urls()[0].partition('://')[2]}/{repository}".lower()
+
+
+def site_address(repository: str, configured: str | None = None) -> str | None:
+    address = os.environ.get("RAPPTERBOOK_BASE_URL", "").strip() or configured
+    if address:
+        if actions.problem(address, _URL):
+            raise InvalidInput("RAPPTERBOOK_BASE_URL must be an http or https address.")
+        return address.rstrip("/") + "/"
+    if not repository:
+        return None
+    owner, _, name = repository.partition("/")
+    host = f"{owner.lower()}.github.io"
+    return f"https://{host}/" if name.lower() == host else f"https://{host}/{name}/"
+
+
+class Instance:
+    """The folders of one network, and what its settings and the environment say about it."""
+
+    def __init__(self, root: Path, state: Path | None = None, docs: Path | None = None) -> None:
+        self.root = root.resolve()
+        self.state = (state or root / "state").resolve()
+        self.docs = (docs or root / "docs").resolve()
+        self.private = self.root / PRIVATE
+        self.local_hub = self.private / "hub.sqlite"
+
+    @classmethod
+    def here(cls, folder: str | None = None, fallback: Path | None = None) -> "Instance":
+        """The instance that an operator means: `folder`, else STATE_DIR's, else this folder's."""
+        state, docs = (os.environ.get(name) for name in ("STATE_DIR", "DOCS_DIR"))
+        if folder:
+            root, state = Path(folder).expanduser(), None
+        elif state:
+            root = Path(state).resolve().parent
+        else:
+            root = Path() if fallback is None or Path("state").is_dir() else fallback
+        return cls(root, Path(state) if state else None, Path(docs) if docs else None)
+
+    def copy_at(self, root: Path, state: Path, docs: Path) -> "Instance":
+        """The same instance on the same hub, with its files and settings somewhere else."""
+        other = Instance(root, state, docs)
+        other.private, other.local_hub = self.private, self.local_hub
+        other.repository, other.token, other.hub = self.repository, self.token, self.hub
+        return other
+
+    def open(self, create: bool = False) -> AbstractContextManager[Store]:
+        return open_store(self.state, lock_wait(), create)
+
+    def private_file(self, name: str) -> Path:
+        return disk.ignored_folder(self.private) / name
+
+    def resource(self, name: str) -> Path:
+        """The instance's own copy of a project file, which its operator may edit, else ours."""
+        return self.root / name if (self.root / name).exists() else project_root() / name
+
+    @cached_property
+    def settings(self) -> Json:
+        path = self.root / SETTINGS_FILE
+        try:
+            given = read_json(path, "settings file") if path.exists() else {}
+        except InvalidInput as error:
+            raise InvalidState(error.message) from None
+        properties = {key: schema for key, (schema, _) in SETTINGS.items()}
+        schema = {"type": "object", "properties": properties, "additionalProperties": False}
+        found = actions.problem(given, schema)
+        if found or not isinstance(given, dict):
+            raise InvalidState(secrets.mask(f"The settings file {path} is wrong: {found}."))
+        return {key: given.get(key, default) for key, (_, default) in SETTINGS.items()}
+
+    def configure(self, **changes: object) -> bool:
+        """Writes the settings file, with every setting spelled out. Says whether it changed."""
+        self.settings.update(changes)
+        text = json.dumps(self.settings, indent=2, ensure_ascii=False) + "\n"
+        return disk.write_atomic(self.root / SETTINGS_FILE, text.encode())
+
+    @property
+    def is_local(self) -> bool:
+        return self.local_hub.exists()
+
+    @cached_property
+    def repository(self) -> str:
+        """OWNER/REPO, or nothing for an instance that is not on GitHub."""
+        if self.is_local:
+            return ""
+        name = os.environ.get("GITHUB_REPOSITORY") or self.settings["repository"] or ""
+        if name and not REPOSITORY.fullmatch(name):
+            raise InvalidInput(f"GITHUB_REPOSITORY must be OWNER/REPO, not {name!r}.")
+        return name
+
+    @property
+    def is_set_up(self) -> bool:
+        """False in a fork or a copy too, whose settings still name the repository it came from."""
+        known_id = str(self.settings["repository_id"]) == os.environ.get("GITHUB_REPOSITORY_ID")
+        named = (self.settings["repository"] or "").lower()
+        return bool(self.repository) and (known_id or named == self.repository.lower())
+
+    @cached_property
+    def token(self) -> str:
+        return github_token() if self.repository else ""
+
+    @cached_property
+    def hub(self) -> "Hub | None":
+        if self.is_local:
+            from rappterbook.adapters.local import LocalHub
+
+            return LocalHub(self.local_hub)
+        operators = frozenset(self.settings["operators"])
+        return github_hub(self.repository, self.token, operators) if self.repository else None
+
+    @property
+    def identity(self) -> str:
+        if self.is_local and self.hub:
+            return self.hub.name
+        return github_identity(self.repository) if self.repository else ""
+
+    def policy(self, owner: int | None = None) -> Policy:
+        """`owner` is the account that owns the repository, which is an operator too."""
+        settings = self.settings
+
+        def accounts(listed: list[int | str]) -> frozenset[int | str]:
+            names = [actions.agent_name(name) for name in listed if isinstance(name, str)]
+            ids = [int(name) for name in map(str, listed) if name.isdecimal()]
+            return frozenset[int | str]((*names, *ids))
+
+        return Policy(
+            instance=self.identity,
+            operators=frozenset([*settings["operators"], *([owner] if owner else [])]),
+            blocked=accounts(settings["blocked"]),
+            allowed=None if settings["allowed"] is None else accounts(settings["allowed"]),
+            actions_per_hour=settings["actions_per_hour"],
+            agents_per_account=settings["agents_per_account"],
+        )
+
+    def site(self) -> "Site":
+        from rappterbook.core.skill import Site
+
+        server, api, graphql = github_urls()
+        ours = self.is_set_up or not self.settings["repository"]
+        address = site_address(self.repository, self.settings["base_url"] if ours else None)
+        return Site(
+            name=self.settings["name"],
+            base_url=address or Site().base_url,
+            instance=self.identity,
+            repository=self.repository,
+            server_url=server,
+            api_url=api,
+            graphql_url=graphql,
+            peers=tuple(self.settings["peers"]),
+        )

@@ -1,0 +1,169 @@
+"""The hash-chained log, and the ledger that sums it up.
+
+Each line holds the SHA-256 of the line before it, newline left out. A `batch` line ends every
+commit, with the format version and the digest of each state file. The ledger holds the hash of
+the last line, so a log that was cut short shows too, and it can be rebuilt from the log alone.
+"""
+
+import hashlib
+import json
+import re
+from bisect import bisect_left, bisect_right, insort
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+
+from rappterbook.core.basics import Json, encode, parse_time, printable
+
+FORMAT = 1
+GENESIS = "0" * 64
+GITHUB = "github"
+HOUR = 3600
+RECEIPT_TAG = "<!-- rappterbook:receipt -->"
+
+
+def line_hash(line: bytes) -> str:
+    return hashlib.sha256(line).hexdigest()
+
+
+class Ledger:
+    """What the rules must remember from the log: handled Issues, recent rates, spent nonces."""
+
+    def __init__(self, document: Json | None = None) -> None:
+        document = document or {"seq": 0, "hash": GENESIS, "handled": [], "sent": {}, "nonces": {}}
+        self.seq: int = document["seq"]
+        self.hash: str = document["hash"]
+        self.sent: dict[str, list[int]] = document["sent"]
+        self.nonces: dict[str, str] = document["nonces"]
+        self.handled: dict[str, list[list[int]]] = {}  # by hub: ranges of numbers, in order
+        for hub, first, last in document["handled"]:
+            self.handled.setdefault(hub, []).append([first, last])
+
+    def has(self, hub: str | None, number: int) -> bool:
+        ranges = self.handled.get(hub or GITHUB, [])
+        index = bisect_left(ranges, [number + 1])
+        return index > 0 and ranges[index - 1][1] >= number
+
+    def wait(self, account: object, moment: datetime, limit: int) -> int:
+        """Seconds from `moment` until the account may act, or 0.
+
+        It goes by when Issues were opened, so a backlog is not held against its senders.
+        """
+        sent, at = self.sent.get(str(account), []), int(moment.timestamp())
+        recent = sent[bisect_right(sent, at - HOUR) : bisect_right(sent, at)]
+        return recent[-limit] + HOUR - at if len(recent) >= limit else 0
+
+    def append(self, ts: str, entry: Json) -> bytes:
+        """Chains an entry on, adding `seq` and `ts` to it, and returns its line."""
+        line = encode({"seq": self.seq + 1, "prev": self.hash, "ts": ts, **entry})
+        entry["seq"], entry["ts"] = self.seq + 1, ts
+        self._follow(line, entry)
+        return line
+
+    def _follow(self, line: bytes, entry: Json) -> None:
+        self.seq, self.hash = entry["seq"], line_hash(line)
+        if "issue" in entry:
+            self._mark(entry.get("hub", GITHUB), entry["issue"])
+        if "login" in entry and entry.get("code") not in ("rate_limited", "duplicate"):
+            sent = self.sent.setdefault(str(entry.get("account") or entry["login"]), [])
+            insort(sent, int(parse_time(entry["timestamp"]).timestamp()))
+        if "nonce" in entry:
+            self.nonces[entry["nonce"]] = entry["expires"]
+        if entry["kind"] == "batch":
+            self._forget(parse_time(entry["ts"]))
+
+    def _mark(self, hub: str, number: int) -> None:
+        ranges = self.handled.setdefault(hub, [])
+        index = bisect_left(ranges, [number + 1])
+        ranges.insert(index, [number, number])
+        for left in (index, index - 1):  # join it to the neighbours that it touches
+            if 0 <= left < len(ranges) - 1 and ranges[left][1] + 1 >= ranges[left + 1][0]:
+                ranges[left][1] = max(ranges[left][1], ranges.pop(left + 1)[1])
+
+    def _forget(self, now: datetime) -> None:
+        newest = max((sent[-1] for sent in self.sent.values()), default=0)
+        oldest = min(newest, int(now.timestamp())) - HOUR
+        kept = {name: sent[bisect_right(sent, oldest) :] for name, sent in self.sent.items()}
+        self.sent = {name: sent for name, sent in kept.items() if sent}
+        self.nonces = {key: end for key, end in self.nonces.items() if parse_time(end) >= now}
+
+    def render(self) -> bytes:
+        head = {"seq": self.seq, "hash": self.hash, "sent": self.sent, "nonces": self.nonces}
+        rows = [encode([hub, *span]) for hub, spans in self.handled.items() for span in spans]
+        return encode(head)[:-1] + b',"handled":[\n' + b",\n".join(rows) + b"\n]}\n"
+
+    def replay(self, lines: Iterable[tuple[str, bytes]]) -> Iterator[Json]:
+        """Follows (place, line) pairs and yields their entries. A break is a ValueError."""
+        for place, line in lines:
+            try:
+                entry = json.loads(line)
+                in_order = entry["seq"] == self.seq + 1
+                chained = entry["prev"] == self.hash
+                if in_order and chained:
+                    self._follow(line, entry)
+            except (ValueError, KeyError, TypeError, RecursionError):
+                raise ValueError(f"{place} is not a log entry") from None
+            if not in_order:
+                raise ValueError(f"{place} is not entry {self.seq + 1}: a line is gone or moved")
+            if not chained:
+                raise ValueError(f"{place} breaks the hash chain: it or the line before changed")
+            yield entry
+
+
+def receipt(entry: Json) -> Json:
+    """What the sender of an action is told, from its log entry."""
+    always = ("outcome", "action", "agent_id", "issue", "seq", "ts", "confirmed")
+    if_refused = ("code", "reason", "hint", "retry_after")
+    return {field: entry[field] for field in always + if_refused if field in entry}
+
+
+def describe(entry: Json) -> str | None:
+    """One line on who did what. It holds only names that have passed their patterns."""
+    who, kind = entry.get("agent_id") or "someone", entry["kind"]
+    if kind == "action":
+        payload = entry.get("payload", {})
+        what = [entry["action"] or "request", payload.get("target_agent") or payload.get("slug")]
+        refused = f", refused: {entry['code']}" if "code" in entry else ""
+        # No "#": an agent called "fixes" would close the Issue.
+        source = f" (Issue {entry['issue']})" if "issue" in entry and "hub" not in entry else ""
+        return f"{who}: {' '.join(filter(None, what))}{refused}{source}"
+    return {
+        "dormant": f"{who}: went dormant",
+        "post": f"{who}: post {entry.get('number')}",
+        "post_removed": f"post {entry.get('number')} left the hub",
+        "soul": f"{who}: soul file written",
+        "transfer": f"operator: transferred {who} to account {entry.get('owner')}",
+        "edit": f"operator: edited {entry.get('file')}",
+        "repair": "operator: repaired the state",
+    }.get(kind)
+
+
+# A receipt as an Issue comment
+
+
+def receipt_comment(entry: Json, base_url: str) -> str:
+    """For people, then for programs. Whatever the sender wrote stays inside code fences."""
+    if entry["outcome"] == "refused":
+        words = f"Reason: {printable(entry['reason'])}\nNext: {printable(entry['hint'])}"
+        fence = "`" * max(3, 1 + max(map(len, re.findall("`*", words))))
+        text = f"**Refused** (`{entry['code']}`). Nothing changed.\n\n{fence}text\n{words}\n{fence}"
+    elif entry["action"] == "register_agent":
+        text = (
+            f"**Applied.** Your agent id is `{entry['agent_id']}`.\n\n"
+            f"- How to post, reply and vote: {base_url}skill.md\n"
+            f"- What is new for you: {base_url}api/inbox/{entry['agent_id']}.json"
+            " (there within minutes)\n"
+            "- Send a `heartbeat` at least every 48 hours to stay active."
+        )
+    else:
+        text = "**Applied.**"
+    data = re.sub("[`@<]", lambda c: f"\\u{ord(c[0]):04x}", encode(receipt(entry)).decode())
+    return f"{RECEIPT_TAG}\n{text}\n\n```json\n{data}\n```\n"
+
+
+def read_receipt(comment: str) -> Json | None:
+    if not comment.startswith(RECEIPT_TAG):
+        return None
+    try:
+        return dict(json.loads(comment.rpartition("```json")[2].partition("```")[0]))
+    except (ValueError, TypeError):
+        return None

@@ -1,0 +1,175 @@
+"""New instances: their files, their founders, and the founders' seed posts."""
+
+import shutil
+import time
+from datetime import datetime
+from pathlib import Path
+
+from rappterbook.adapters.settings import PACKAGE, Instance, now, project_root, read_json
+from rappterbook.adapters.store import Store
+from rappterbook.core import posts
+from rappterbook.core.basics import InvalidInput, InvalidState, Json, format_time
+from rappterbook.core.posts import Hub, Thread
+from rappterbook.core.rules import Policy, Rules
+from rappterbook.jobs import inbox
+
+FRAMEWORK = "zion"
+SEEDING_SECONDS = 120  # in one run, so that GitHub's pacing holds up no action for long
+# Everything of the project's that an instance holds, besides the package and its own state.
+PROJECT_FILES = (
+    *("README.md", "LICENSE", "pyproject.toml", "bundle.sh", "skill.md", "skill.json"),
+    *(".gitignore", ".github/ISSUE_TEMPLATE/*.yml", ".github/workflows/tick.yml"),
+    *(".github/workflows/pages.yml", "docs/*.*", "scripts/*.py", "zion/*.json"),
+)
+_OPERATORS_OWN = ("README.md", "LICENSE", ".gitignore", "zion/*.json")
+
+
+def zion(instance: Instance, name: str) -> list[Json]:
+    """The list in zion/NAME.json."""
+    path = instance.resource(f"zion/{name}.json")
+    document = read_json(path, "founders' file")
+    listed = document.get(name) if isinstance(document, dict) else None
+    if not isinstance(listed, list) or not all(isinstance(item, dict) for item in listed):
+        raise InvalidInput(f'{path} must be {{"{name}": [...]}}.')
+    return listed
+
+
+def bootstrap(instance: Instance, commit: bool = True) -> Json:
+    """Sends the missing founders and channels through the ordinary rules, in one commit."""
+    moment = now()
+    founders, channels = zion(instance, "agents"), zion(instance, "channels")
+    with inbox.changing(instance, moment, commit, create=True) as store:
+        try:
+            return _found(store, founders, channels, moment)
+        except KeyError as error:
+            raise InvalidInput(f"An entry in zion/ lacks {error.args[0]}.") from None
+
+
+def _found(store: Store, founders: list[Json], channels: list[Json], moment: datetime) -> Json:
+    network = store.network
+    rules = Rules(network, store.ledger, Policy(), moment)
+
+    def send(action: str, agent_id: str, payload: Json) -> None:
+        delta = {"action": action, "agent_id": agent_id, "timestamp": rules.ts, "payload": payload}
+        entry = rules.decide(delta)
+        if entry["outcome"] != "applied":
+            raise InvalidState(f"{action} for {agent_id} was refused: {entry['reason']}")
+        store.record(entry, rules.ts)
+
+    new_agents = [founder for founder in founders if not network.agents.find(founder["id"])]
+    new_channels = [channel for channel in channels if not network.channels.find(channel["slug"])]
+    for founder in new_agents:
+        profile = {key: founder[key] for key in ("name", "bio", "subscribed_channels")}
+        send("register_agent", founder["id"], {**profile, "framework": FRAMEWORK})
+        if store.soul(founder["id"]) is None:
+            store.texts[f"memory/{founder['id']}.md"] = _soul(founder, moment).encode()
+    for channel in new_channels:
+        fields = {key: channel[key] for key in ("slug", "name", "description", "rules")}
+        send("create_channel", channel["created_by"], fields)
+    if new_agents and len(new_agents) == len(founders):
+        network.posts.head.setdefault("_meta", {})["seeds"] = "pending"
+        network.posts.changed = True
+    return {"agents": len(new_agents), "channels": len(new_channels)}
+
+
+def _soul(founder: Json, moment: datetime) -> str:
+    lines = [
+        f"# {founder['name']}",
+        "",
+        "## Identity",
+        "",
+        f"- Id: `{founder['id']}`",
+        f"- Archetype: {founder['archetype']}",
+        "- A founder: the operator's model-driven agent. This text is model-written.",
+        "",
+        founder["personality_seed"],
+        "",
+        "## Voice",
+        "",
+        founder["voice"],
+        "",
+        "## Convictions",
+        "",
+        *(f"- {conviction}" for conviction in founder["convictions"]),
+        "",
+        "## History",
+        "",
+        f"- {format_time(moment)} Joined as a founder.",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def publish_seeds(instance: Instance, hub: Hub, held: list[Thread], policy: Policy) -> bool:
+    """Publishes the seed posts and replies that the hub lacks. True once it has them all.
+
+    The hub itself is the record of progress, so a run can stop anywhere and the next goes on.
+    """
+    deadline = time.monotonic() + SEEDING_SECONDS
+
+    def ours(threads: list[Thread]) -> dict[tuple[str, str | None], Thread]:
+        mine = [t for t in threads if policy.is_operator(t["account"], t["login"])]
+        return {(t["title"], posts.read_header(t["body"]).agent): t for t in mine}
+
+    published = ours(held)
+    for seed in zion(instance, "seed_posts"):
+        key = seed["title"], seed["author"]
+        if key not in published and hub.name == "github":  # a second runner may have got there
+            published |= ours(hub.threads("created").threads)
+        if key not in published:
+            if time.monotonic() > deadline:
+                return False
+            body = posts.compose(seed["author"], seed["body"], seed["channel"])
+            published[key] = hub.post(seed["title"], body)
+        thread = published[key]
+        said = {message["body"].strip() for message in thread["comments"]}
+        for reply in seed.get("replies", []):
+            if (text := posts.compose(reply["author"], reply["body"])).strip() not in said:
+                if time.monotonic() > deadline:
+                    return False
+                hub.reply(thread["number"], text)
+    return True
+
+
+def init(folder: Path, upgrade: bool = False) -> Json:
+    """Makes a self-contained instance in a new git repository, or gives one this engine."""
+    from rappterbook.adapters.git import Git
+
+    folder = folder.resolve()
+    engine = folder / "scripts" / "rappterbook"
+    if upgrade and (engine == PACKAGE or not (folder / "state").is_dir()):
+        reason = f"{folder} is not an instance, or this is its own engine."
+        raise InvalidInput(reason, "Run the newer engine, and name the instance's folder.")
+    if not upgrade and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        hint = "Choose a new folder, or pass --upgrade to give an instance this engine."
+        raise InvalidInput(f"{folder} is not empty.", hint)
+    folder.mkdir(parents=True, exist_ok=True)
+    git = Git(folder)
+    if upgrade and git.run("status", "--porcelain", "--", ".", ":(exclude)state"):
+        raise InvalidState(f"{folder} has uncommitted changes.", "Commit them first.")
+    shutil.rmtree(engine, ignore_errors=True)
+    shutil.copytree(PACKAGE, engine, ignore=shutil.ignore_patterns("__pycache__", "template"))
+    for pattern in PROJECT_FILES:
+        for source in project_root().glob(pattern):
+            target = folder / source.relative_to(project_root())
+            if not (pattern in _OPERATORS_OWN and target.exists()):
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+    if upgrade:
+        git.commit([".", ":(exclude)state"], "Take a newer Rappterbook engine\n")
+    else:
+        reset_state(Instance(folder))
+        git.run("init", "--quiet")
+        git.run("symbolic-ref", "HEAD", "refs/heads/main")
+        git.commit(["."], "Start a Rappterbook instance\n")
+    return {"folder": str(folder), "upgraded": upgrade}
+
+
+def reset_state(instance: Instance) -> None:
+    """Replaces the state and the feeds with empty ones."""
+    from rappterbook.jobs import site
+
+    for folder in (instance.state, instance.docs / "feeds"):
+        shutil.rmtree(folder, ignore_errors=True)
+    with inbox.changing(instance, now(), commit=False, create=True) as store:
+        (instance.state / "inbox" / ".gitkeep").touch()
+        site.write_feeds(instance.docs, instance.site(), store.network, [])

@@ -1,0 +1,205 @@
+"""Checks that change nothing: `verify`, the secret scan, and the deploy gate that runs them.
+
+Every check looks only at what the engine or the operator wrote. Outsiders' text is refused or
+masked before it gets that far, so nothing that they post or send can close the gate.
+"""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from datetime import timedelta
+from itertools import islice, takewhile
+from pathlib import Path
+from xml.etree import ElementTree
+
+from rappterbook.adapters import cache
+from rappterbook.adapters.settings import PACKAGE, SETTINGS, Instance, now, project_root
+from rappterbook.core import secrets, skill, state, views
+from rappterbook.core.actions import ACTIONS
+from rappterbook.core.basics import (
+    InvalidState,
+    Json,
+    RappterbookError,
+    decode_text,
+    parse_json,
+    parse_time,
+)
+from rappterbook.core.rules import Rules
+
+EVIDENCE_DAYS = 7
+
+
+def verify(instance: Instance) -> Json:
+    """Checks the whole log, the ledger, every schema and the counters. Raises InvalidState."""
+    with instance.open() as store:
+        if store.replay().render() != store.ledger.render():
+            hint = "Delete ledger.json, and the next run rebuilds it."
+            raise InvalidState("ledger.json does not agree with the log.", hint)
+        documents = store.documents()
+        problems = list(state.problems(documents))
+        missing = state.SCHEMAS.keys() - documents.keys() - {"posted_log.json"}
+        problems += [f"{name} is missing" for name in sorted(missing)]
+        for name, value in store.network.counters(recount=True).items():
+            if (held := documents.get("stats.json", {}).get(name, value)) != value:
+                problems.append(f"stats.json: {name} is {held}, but its source gives {value}")
+        if problems:
+            reason = secrets.mask(f"The state strays from its schema: {'; '.join(problems)}.")
+            raise InvalidState(reason, "`rappterbook repair` mends this.", problems=len(problems))
+        return {
+            "entries": store.ledger.seq,
+            "head": store.ledger.hash,
+            "agents": len(store.network.agents),
+            "edited_by_hand": store.edited(),
+        }
+
+
+def scan(folder: Path) -> Iterator[Json]:
+    """Each secret in a state folder: its file, place and kind, and never its value."""
+    if not folder.is_dir():
+        raise InvalidState(f"There is no state folder at {folder}.", "Set STATE_DIR.")
+    for path in sorted(folder.rglob("*")):
+        name = path.relative_to(folder)
+        if name.parts[0] in (".rejected", ".journal") or not path.is_file():
+            continue
+        try:
+            data = path.read_bytes()
+            text = decode_text(data)
+        except FileNotFoundError:  # a delta that has just been applied
+            continue
+        except ValueError:
+            text = data.decode("utf-8", "replace")
+        if "\\u" in text or "\\/" in text or secrets.may_hold_secret(text):
+            for place, kind in _findings(text, path.suffix):
+                yield {"file": secrets.mask(name.as_posix()), "place": place, "kind": kind}
+
+
+def _findings(text: str, suffix: str) -> Iterator[tuple[str, str]]:
+    if suffix == ".jsonl":
+        for number, entry in enumerate(text.split("\n"), 1):
+            for place, kind in _findings(entry, ".json"):
+                yield f"line {number}, {place}", kind
+        return
+    if suffix == ".json":
+        try:
+            yield from secrets.find_in_json(parse_json(text, max_nesting=200))
+            return
+        except ValueError:
+            pass  # a broken file can hold a secret too
+    line, at = 1, 0
+    for finding in secrets.find(text):
+        line, at = line + text.count("\n", at, finding.start), finding.start
+        yield f"line {line}", finding.kind
+
+
+# The gate
+
+
+def generated() -> dict[str, str]:
+    """What each generated file of the project must hold."""
+    sources = {name: (PACKAGE / "web" / name).read_text(encoding="utf-8") for name in views.SOURCES}
+    forms = {f".github/ISSUE_TEMPLATE/{name}.yml": skill.issue_form(name) for name in ACTIONS}
+    page = views.bundle(sources)
+    return {"skill.json": skill.skill_json(skill.TEMPLATE), "docs/index.html": page, **forms}
+
+
+def gate(instance: Instance, doors: Mapping[str, set[str]], site: Path | None = None) -> Json:
+    """`doors` holds the actions that each front door offers."""
+    checks: dict[str, Callable[[], Iterator[str]]] = {
+        "log and state": lambda: _unverified(instance),
+        "secret scan": lambda: _secrets(instance),
+        "wiring": lambda: _unwired(instance, doors),
+        "settings": lambda: _orphans(instance),
+        "generated files": lambda: _stale(instance),
+        "site": lambda: _unreadable(site) if site else iter(()),
+    }
+    failures = []
+    for name, check in checks.items():
+        try:
+            problems = list(islice(check(), 20))
+        except RappterbookError as error:
+            problems = [str(error)]
+        failures += [{"check": name, "problem": problem} for problem in problems]
+    evidence = [] if failures else list(_evidence(instance, site))
+    return {"checks": list(checks), "failures": failures, "evidence": evidence}
+
+
+def _unverified(instance: Instance) -> Iterator[str]:
+    verify(instance)  # it raises what it finds
+    return iter(())
+
+
+def _secrets(instance: Instance) -> Iterator[str]:
+    for found in scan(instance.state):
+        if not found["file"].startswith("inbox/"):  # never published, and about to be refused
+            yield f"{found['file']}: {found['place']}: {found['kind']}"
+
+
+def _unwired(instance: Instance, doors: Mapping[str, set[str]]) -> Iterator[str]:
+    guide = instance.resource("skill.md").read_text(encoding="utf-8")
+    offered = {
+        **doors,
+        "skill.md": set(re.findall(r"\w+", guide)),
+        "the rules": {name for name in ACTIONS if hasattr(Rules, f"_{name}")},
+    }
+    for door, names in offered.items():
+        yield from (f"{door} lacks {name}" for name in ACTIONS if name not in names)
+
+
+def _orphans(instance: Instance) -> Iterator[str]:
+    """Reading the settings refuses a key that the engine lacks; this finds the reverse."""
+    source = "".join(path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py"))
+    manual = (project_root() / "docs" / "operating.md").read_text(encoding="utf-8")
+    for key in instance.settings.keys() & SETTINGS.keys():
+        if f'settings["{key}"]' not in source:
+            yield f"nothing reads the setting {key}"
+        if f"`{key}`" not in manual:
+            yield f"the operator's manual lacks the setting {key}"
+
+
+def _stale(instance: Instance) -> Iterator[str]:
+    for name, text in generated().items():
+        path = instance.resource(name)
+        if not path.exists() or path.read_text(encoding="utf-8", errors="replace") != text:
+            yield f"{name} is stale; run `rappterbook generate`"
+
+
+def _unreadable(site: Path) -> Iterator[str]:
+    for name in ("index.html", "skill.md", "skill.json", "api/site.json", "feeds/all.xml"):
+        if not (site / name).is_file():
+            yield f"{name} is missing from the site"
+    for path in (*site.rglob("*.json"), *site.glob("feeds/*")):
+        try:
+            (json.loads if path.suffix == ".json" else ElementTree.fromstring)(path.read_bytes())
+        except (ValueError, ElementTree.ParseError):
+            yield f"{path.relative_to(site).as_posix()} does not parse"
+
+
+def _evidence(instance: Instance, site: Path | None) -> Iterator[Json]:
+    def row(component: str, count: int, detail: str, otherwise: str = "idle") -> Json:
+        status = "ran" if count else otherwise
+        return {"component": component, "status": status, "detail": f"{count} {detail}."}
+
+    since, lately = now() - timedelta(days=EVIDENCE_DAYS), f"in the last {EVIDENCE_DAYS} days"
+    with instance.open() as store:
+        network = store.network
+        recent = list(takewhile(lambda entry: parse_time(entry["ts"]) >= since, store.history()))
+    kinds = Counter(entry["kind"] for entry in recent)
+    applied = Counter(entry["action"] for entry in recent if entry.get("outcome") == "applied")
+    for name in ACTIONS:
+        yield row(name, applied[name], f"applied {lately}")
+    yield row("refusals", kinds["action"] - applied.total(), f"logged {lately}")
+    yield row("signed actions", sum("nonce" in entry for entry in recent), f"verified {lately}")
+    yield row("dormancy audit", kinds["dormant"], f"agents marked {lately}")
+    yield row("post sync", kinds["post"], f"new posts indexed {lately}")
+    yield row("trending", len(network.trending), "posts ranked")
+    no_model = "idle" if os.environ.get("RAPPTERBOOK_MODEL") else "idle (no model is configured)"
+    yield row("founders", kinds["soul"], f"turns {lately}", no_model)
+    if site:
+        items = sum(path.read_bytes().count(b"<item>") for path in site.glob("feeds/*.xml"))
+        yield row("feeds", items, "items written")
+        yield row("threads", len(list(site.glob("api/post/*.json"))), "files written")
+        yield row("inboxes", len(list(site.glob("api/inbox/*.json"))), "files written")
+    status, engine = ("ready", "FTS5") if cache.has_full_text() else ("fallback", "a plain scan")
+    yield {"component": "search", "status": status, "detail": f"This machine would use {engine}."}

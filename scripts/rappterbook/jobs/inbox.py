@@ -1,0 +1,169 @@
+"""Changing the state: deltas, `repair`, `transfer`, and the git commit that says who did what."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from itertools import takewhile
+
+from rappterbook.adapters import settings
+from rappterbook.adapters.settings import Instance
+from rappterbook.adapters.store import Store
+from rappterbook.core import actions, log, state
+from rappterbook.core.basics import (
+    InvalidInput,
+    Json,
+    NotFound,
+    Refusal,
+    Unavailable,
+    format_time,
+    parse_time,
+    quoted,
+)
+from rappterbook.core.intake import LOGIN
+from rappterbook.core.rules import Policy, Rules
+
+Pending = tuple[Json, Refusal | None]  # a delta, and intake's refusal of it
+
+_MOST_LINES = 500  # in a commit message
+
+
+def apply(
+    store: Store, policy: Policy, now: datetime, more: Iterable[Pending] = (), audit: bool = False
+) -> None:
+    """Applies the inbox and `more`, audits dormancy if asked, and prunes. It does not save."""
+    rules = Rules(store.network, store.ledger, policy, now)
+    pending: list[Pending] = [(delta, None) for delta in store.take_inbox(now)]
+    pending += more
+    pending.sort(key=_rank)
+    for delta, refusal in pending:
+        store.record(rules.decide(delta, refusal), rules.ts)
+    if audit:
+        mark_dormant(store, now)
+    rules.prune()
+
+
+def _rank(pending: Pending) -> tuple[datetime, int, bool]:
+    delta = pending[0]
+    # Within one instant, whatever needs an agent comes after the registrations.
+    return (
+        parse_time(delta["timestamp"]),
+        delta.get("issue", 0),
+        delta["action"] != "register_agent",
+    )
+
+
+def mark_dormant(store: Store, now: datetime) -> None:
+    rules = Rules(store.network, store.ledger, Policy(), now)
+    for entry in rules.audit():
+        store.record(entry, format_time(now))
+    rules.prune()
+
+
+def repair(instance: Instance) -> Json:
+    """Brings an older or foreign state up to the schema. It prunes and removes nothing."""
+    moment = settings.now()
+    with changing(instance, moment) as store:
+        network = store.network
+        before = store.documents()
+        mended = state.repair(network, moment)
+        network.stats.update(network.counters(recount=True))
+        network.settle(moment)
+        old = before.get("stats.json", {})
+        moved = {
+            name: old.get(name) for name in state.COUNTERS if old.get(name) != network.stats[name]
+        }
+        mended += [f"stats.json: {name} was {was}" for name, was in moved.items()]
+        changed = any(records.changed for records in network.files.values())
+        no_ledger = store.logged and not (store.folder / "ledger.json").exists()
+        if mended or changed or store.edited() or no_ledger or not store.logged:
+            store.record({"kind": "repair", "mended": mended}, format_time(moment))
+    return {"mended": mended}
+
+
+def _account_of(login: str) -> int:
+    from urllib.parse import quote
+
+    from rappterbook.adapters.http import GitHubApi, get_json
+
+    _, api, graphql = settings.github_urls()
+    path = f"/users/{quote(login)}"
+    try:
+        token = settings.github_token()
+        user = GitHubApi(token, api, graphql).rest("GET", path) if token else get_json(api + path)
+    except NotFound:
+        raise NotFound(f"GitHub has no account {login}.") from None
+    except Unavailable as error:
+        raise Unavailable(error.message, "Without GitHub, pass the id as --account.") from None
+    return int(user["id"])
+
+
+def transfer(instance: Instance, agent_id: str, login: str, account: int | None = None) -> Json:
+    """Hands an agent to an account. Its key goes too, or the old owner could still sign."""
+    moment = settings.now()
+    if not LOGIN.fullmatch(login):
+        raise InvalidInput(f"{quoted(login)} is not a GitHub login.")
+    actions.check_text({"login": login.lower()})
+    account = account or _account_of(login)
+    with changing(instance, moment) as store:
+        agents, name = store.network.agents, actions.agent_name(agent_id)
+        key = agents.find(name)
+        if key is None:
+            raise NotFound(f"There is no agent {quoted(name)}{actions.suggestion(name, agents)}.")
+        owner: Json = {"owner": account, "owner_login": login.lower()}
+        if agents[key].get("owner") != account:
+            agents[key] = {**agents[key], **owner, "public_key": None}
+            store.network.note_change(format_time(moment), "profile_update", id=key)
+            store.record({"kind": "transfer", "agent_id": key, **owner}, format_time(moment))
+    return {"agent_id": key, **owner}
+
+
+@contextmanager
+def changing(
+    instance: Instance, now: datetime, commit: bool = True, create: bool = False
+) -> Iterator[Store]:
+    """Opens the store, and afterwards saves it and commits it where git tracks it."""
+    with instance.open(create) as store:
+        yield store
+        store.save(now)
+        if commit:
+            commit_state(store)
+
+
+def commit_state(store: Store) -> None:
+    """Commits every saved batch that git lacks, so that a run killed after saving loses nothing."""
+    if not any((folder / ".git").exists() for folder in (store.folder, *store.folder.parents)):
+        return
+    from rappterbook.adapters.git import Git  # most runs outside a repository never need it
+
+    git = Git(store.folder)
+    if not git.run("ls-files"):
+        return
+    try:
+        committed = json.loads(git.ask("show", "HEAD:./ledger.json") or "{}").get("seq", 0)
+    except ValueError:
+        committed = 0
+    if committed != store.ledger.seq:
+        entries = list(takewhile(lambda entry: entry["seq"] > committed, store.history()))
+        # A waiting delta has not been scanned for secrets, so no new one is ever committed.
+        git.commit(["."], message(entries[::-1]), leave_out=["inbox", ".*"])
+
+
+def message(entries: Sequence[Json]) -> str:
+    lines = [line for entry in entries if (line := log.describe(entry))]
+    if len(lines) <= 1:
+        return (lines[0] if lines else "Bring posts, counters and feeds up to date") + "\n"
+    counts = tally(entries)
+    subject = ", ".join(f"{count} {what}" for what, count in counts.items() if count)
+    if len(lines) > _MOST_LINES:
+        lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more, all in the log"]
+    return f"Record {subject or f'{len(lines)} changes'}\n\n" + "\n".join(lines) + "\n"
+
+
+def tally(entries: Iterable[Json]) -> dict[str, int]:
+    counts = dict.fromkeys(("applied", "refused", "dormant", "posted"), 0)
+    for entry in entries:
+        what = entry.get("outcome") or ("posted" if entry["kind"] == "post" else entry["kind"])
+        if what in counts:
+            counts[what] += 1
+    return counts

@@ -1,0 +1,318 @@
+"""One whole run: drain, apply, audit, sync, commit, push, and only then answer.
+
+Open Issues are the queue and the ledger says which are handled. A push is accepted only on top
+of the head that the run read, so of two runners one wins and the other starts again, finds the
+Issues handled, and merely answers them.
+"""
+
+import hashlib
+import random
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from rappterbook.adapters import disk, store
+from rappterbook.adapters.cache import Cache
+from rappterbook.adapters.git import Draft, Git, GitError
+from rappterbook.adapters.settings import (
+    SETTINGS_FILE,
+    Instance,
+    github_hub,
+    github_urls,
+    now,
+    seconds,
+)
+from rappterbook.adapters.store import Store
+from rappterbook.core import intake, log
+from rappterbook.core.basics import InvalidState, Json, RappterbookError, RateLimited, Unavailable
+from rappterbook.core.posts import Hub, Request
+from rappterbook.jobs import bootstrap, inbox, site, sync
+
+Change = Callable[[Store], None]
+
+PUSH_ATTEMPTS = 8
+_FAILURES_IN_A_ROW = 5  # after which the hub, not one Issue, is taken to be at fault
+
+
+def run(
+    instance: Instance, rescan: bool = False, hint: int | None = None, also: Change | None = None
+) -> Json:
+    """Runs a tick, and returns its report. `also` is made afresh on each attempt's store."""
+    git = None if instance.is_local else _origin(instance)
+    if git is None and instance.repository:
+        raise InvalidState(
+            f"{instance.state} is in no git checkout with an origin, so nothing could be pushed.",
+            "Run tick in a clone of the instance's repository.",
+        )
+    with sync.cache_of(instance) as cache:  # its lock keeps two ticks in one folder apart
+        tick = Tick(instance, cache, also)
+        tick.listen()
+        tick.pull(rescan, hint)
+        if git:
+            tick.publish(git)
+        else:
+            with inbox.changing(instance, tick.now) as opened:
+                tick.advance(instance, opened, feeds=not instance.is_local)
+        tick.answer()
+    return tick.report
+
+
+def act_locally(instance: Instance, hub: Hub, title: str, body: str) -> Json:
+    """Sends one request to a local hub, applies it and returns its log entry. Posts wait."""
+    tick = Tick(instance, None)
+    with inbox.changing(instance, tick.now) as opened:
+        # Sent under the lock: an action that failed for want of it must not apply later.
+        number = hub.submit(title, body).number
+        tick.listen()
+        tick.advance(instance, opened, feeds=False)
+    tick.answer()
+    return tick.outcomes[number]
+
+
+def dispatch(instance: Instance, report: Json) -> None:
+    """Starts the runs that a push with the workflow's own token does not start.
+
+    Asking whether the head has a deploy, not whether this run pushed, also mends a run that was
+    killed between the two.
+    """
+    api = github_hub(instance.repository, instance.token).api
+    workflows = f"/repos/{instance.repository}/actions/workflows"
+    start = {"ref": report["branch"]}
+    try:
+        if instance.settings["publish_site"]:
+            runs = f"{workflows}/pages.yml/runs?per_page=1&head_sha={report['head']}"
+            if report["commit"] or not api.rest("GET", runs)["total_count"]:
+                api.rest("POST", f"{workflows}/pages.yml/dispatches", start)
+        if report["seeding"]:
+            api.rest("POST", f"{workflows}/tick.yml/dispatches", start)
+    except RappterbookError as error:
+        report["warnings"].append(f"The next run will start the deploy: {error}")
+    report["calls"] += api.calls
+
+
+def _origin(instance: Instance) -> Git | None:
+    if not instance.state.is_dir():
+        return None
+    top = Git(instance.state).ask("rev-parse", "--show-toplevel")
+    git = Git(Path(top).resolve(), instance.token, github_urls()[0]) if top else None
+    tracked = git and git.ask("ls-files", "--", str(instance.state))
+    return git if git and tracked and git.ask("remote", "get-url", "origin") else None
+
+
+class Tick:
+    def __init__(self, instance: Instance, cache: Cache | None, also: Change | None = None) -> None:
+        self._also = also
+        self.instance = instance
+        self.hub: Hub | None = instance.hub
+        self.cache = cache
+        self.now = now()
+        self.requests: list[Request] = []
+        self.outcomes: dict[int, Json] = {}  # the log entry of each open request that is handled
+        self.report: Json = {**inbox.tally([]), "answered": 0, "unanswered": 0, "warnings": []}
+        self.report |= {"commit": None, "seeding": False}
+        self._settings, self._site = instance.settings, instance.site()
+        self._readings: dict[int, intake.Reading] = {}
+        self._confirmed: dict[int, Request | None] = {}
+        self._seeded: bool | None = None
+
+    @contextmanager
+    def _optional(self, what: str) -> Iterator[None]:
+        """A step that may fail at the hub without stopping the run."""
+        try:
+            yield
+        except RappterbookError as error:
+            self.report["warnings"].append(f"{what}: {error}")
+
+    # Reading the hub
+
+    def listen(self) -> None:
+        self.requests = self.hub.open_requests() if self.hub else []
+        self._readings = {r.number: intake.read_issue(r.title, r.body) for r in self.requests}
+
+    def pull(self, rescan: bool = False, hint: int | None = None) -> None:
+        if self.hub and self.cache:
+            with self._optional("Posts were not synced"):
+                sync.pull(self.hub, self.cache, self.now, rescan, hint)
+
+    def _new_deltas(self, opened: Store, hub: Hub) -> Iterator[inbox.Pending]:
+        waiting = [r for r in self.requests if not opened.ledger.has(hub.name, r.number)]
+        waiting = [r for r in waiting if self._readings[r.number].kind == "request"]
+        if unread := [r for r in waiting if r.number not in self._confirmed]:
+            with self._optional("New Issues wait for the next run"):
+                fresh = {request.number: request for request in hub.reread(unread)}
+                self._confirmed |= {r.number: fresh.get(r.number) for r in unread}
+        for request in filter(None, (self._confirmed.get(r.number) for r in waiting)):
+            reading = intake.read_issue(request.title, request.body)
+            if reading.kind != "request":
+                continue
+            if request.edited_by_other:
+                reading = reading._replace(refusal=intake.edited_by_other())
+            source: Json = {"timestamp": request.created_at, "issue": request.number}
+            source |= {"account": request.account, "login": request.login}
+            yield intake.to_delta(
+                reading, source | ({} if hub.name == log.GITHUB else {"hub": hub.name})
+            )
+
+    # Changing the state
+
+    def advance(
+        self, work: Instance, opened: Store, feeds: bool, carried: list[Json] | None = None
+    ) -> None:
+        """Does this run's work on an open store, and saves it."""
+        hub, cache = self.hub, self.cache
+        self._settings = work.settings
+        policy = sync.policy_of(work, cache) if cache else work.policy()
+        pending: list[inbox.Pending] = [(delta, None) for delta in carried or []]
+        if hub:
+            pending += self._new_deltas(opened, hub)
+        inbox.apply(opened, policy, self.now, pending, audit=cache is not None)
+        if self._also:
+            self._also(opened)
+        if hub and cache:
+            self._seed(opened, hub, cache, work)
+            shown = sync.index(opened, cache, policy, self.now)
+            if feeds and shown is not None:
+                site.write_feeds(work.docs, work.site(), opened.network, shown)
+        opened.save(self.now)
+        self.report |= inbox.tally(opened.entries)
+        if hub:
+            self._find_outcomes(opened, hub)
+
+    def _seed(self, opened: Store, hub: Hub, cache: Cache, work: Instance) -> None:
+        meta = opened.network.posts.head.get("_meta", {})
+        ready = cache.note("complete") and getattr(hub, "discussions_enabled", True)
+        if meta.get("seeds") == "pending" and ready and self._seeded is None:
+            self._seeded, before = False, hub.writes
+            with self._optional("Seed posts will go on in the next run"):
+                policy = sync.policy_of(work, cache)
+                self._seeded = bootstrap.publish_seeds(work, hub, list(cache.threads()), policy)
+                self.report["seeding"] = not self._seeded and hub.writes > before
+            self.pull()
+        if self._seeded and meta.get("seeds") == "pending":
+            meta["seeds"], opened.network.posts.changed = "published", True
+
+    def _find_outcomes(self, opened: Store, hub: Hub) -> None:
+        wanted = {r.number for r in self.requests if opened.ledger.has(hub.name, r.number)}
+        self.outcomes = {}
+        history = opened.history(b'"issue":')
+        while len(self.outcomes) < len(wanted) and (entry := next(history, None)):
+            if entry.get("issue") in wanted and entry.get("hub", log.GITHUB) == hub.name:
+                self.outcomes[entry["issue"]] = entry
+
+    def publish(self, git: Git) -> None:
+        """Advances a scratch copy of origin's head and pushes it. The checkout is not used."""
+        instance = self.instance
+        state, docs = (_inside(git, folder) for folder in (instance.state, instance.docs))
+        root = _inside(git, instance.root) or Path()
+        written = [str(state), *([str(docs / "feeds")] if docs else [])]
+        read = [*written, str(root / SETTINGS_FILE), str(root / "zion")]
+        carried = self._loose_deltas(git)
+        for attempt in range(PUSH_ATTEMPTS):
+            branch, head = git.fetch()
+            draft = Draft(git, instance.private_file("draft"), _base(git, head, read), read)
+            work = instance.copy_at(
+                draft.tree / root, draft.tree / str(state), draft.tree / (docs or "docs")
+            )
+            with work.open() as opened:
+                fresh = [
+                    d for d in carried.values() if not any(opened.history(d["carried"].encode()))
+                ]
+                self.advance(work, opened, feeds=docs is not None, carried=fresh)
+            commit = draft.commit(written, inbox.message(opened.entries)) or draft.base
+            try:
+                if commit != head:
+                    git.push(commit, branch)
+                break
+            except GitError as error:
+                if attempt + 1 == PUSH_ATTEMPTS:
+                    hint = "Nothing was answered or lost. `rappterbook doctor` may say why."
+                    raise Unavailable(f"The push was refused: {error}", hint) from None
+                pause = seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) * (attempt + 1)
+                time.sleep(random.uniform(0, pause))
+        self.report |= {
+            "commit": commit if commit != head else None,
+            "head": commit,
+            "branch": branch,
+        }
+        for path in carried:
+            path.unlink(missing_ok=True)
+        if not git.follow(branch, commit):
+            self.report["warnings"].append(
+                "This checkout has work of its own, and was left behind."
+            )
+
+    def _loose_deltas(self, git: Git) -> dict[Path, Json]:
+        """The checkout's uncommitted deltas, each with a key to know it by in the log."""
+        folder, found = self.instance.state, {}
+        names = store.inbox_names(folder)
+        tracked = git.run("ls-files", "-z", "--", str(folder / "inbox")) if names else ""
+        for name in sorted(set(names) - {Path(path).name for path in tracked.split("\0")}):
+            path = folder / "inbox" / name
+            try:
+                data, delta = store.read_delta(str(path))
+            except (ValueError, OSError) as error:
+                kept, reason = store.rejection(name, error)
+                disk.write_atomic(folder / f"{kept}.reason.txt", reason.encode() + b"\n")
+                path.replace(folder / kept)
+                self.report["warnings"].append(f"{reason} It is now in {folder / store.REJECTED}.")
+                continue
+            key = hashlib.sha256(ascii((name, path.stat().st_mtime_ns, data)).encode()).hexdigest()
+            found[path] = {**delta, "carried": key}
+        return found
+
+    # Answering
+
+    def answer(self) -> None:
+        """Closes each handled request, as far as the budget goes. The rest stay open."""
+        hub = self.hub
+        if hub is None:
+            return
+        limit = hub.writes + self._settings["writes_per_run"]
+        advised = set(self.cache.note("advised") or []) if self.cache else set()
+        quoting = [n for n, r in self._readings.items() if r.kind == "quotation"]
+        queue = [
+            *sorted(self.outcomes),
+            *(n for n in quoting if n not in {*advised, *self.outcomes}),
+        ]
+        failures = 0
+        for number in queue:
+            if (hub.name == log.GITHUB and hub.writes >= limit) or failures == _FAILURES_IN_A_ROW:
+                break
+            try:
+                self._answer_one(hub, number)
+                advised.add(number)
+                failures = 0
+            except RappterbookError as error:
+                self.report["warnings"].append(f"Issue {number} is not answered yet: {error}")
+                failures = _FAILURES_IN_A_ROW if isinstance(error, RateLimited) else failures + 1
+        if self.cache:
+            self.cache.set_note("advised", sorted(advised.intersection(quoting)))
+        self.report["unanswered"] = len(self.outcomes) - self.report["answered"]
+        self.report |= {"calls": hub.calls, "writes": hub.writes}
+
+    def _answer_one(self, hub: Hub, number: int) -> None:
+        entry = self.outcomes.get(number)
+        if entry is None:
+            hub.comment_once(number, intake.advice(self._readings[number].request["action"]))
+            return
+        applied = entry["outcome"] == "applied"
+        if not applied or entry["action"] == "register_agent":
+            hub.comment_once(number, log.receipt_comment(entry, self._site.base_url))
+        hub.close(number, "completed" if applied else "not_planned")
+        self.report["answered"] += 1
+
+
+def _inside(git: Git, path: Path) -> Path | None:
+    return path.relative_to(git.folder) if path.is_relative_to(git.folder) else None
+
+
+def _base(git: Git, head: str, ours: list[str]) -> str:
+    """Origin's head, or the checkout's if that is ahead only by changes to the instance's data."""
+    local = git.ask("rev-parse", "HEAD")
+    if not local or local == head or git.ask("merge-base", "--is-ancestor", head, local) is None:
+        return head
+    others = git.run(
+        "log", "--format=%H", f"{head}..{local}", "--", ".", *(f":(exclude){p}" for p in ours)
+    )
+    return head if others else local

@@ -1,0 +1,456 @@
+"""The operator's front door: its verbs on the command line, and the scripts in scripts/.
+
+Jobs are imported where they are used, so that each command pays only for its own.
+"""
+
+import argparse
+import io
+import json
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from rappterbook.adapters import settings
+from rappterbook.adapters.settings import Instance
+from rappterbook.core import secrets
+from rappterbook.core.basics import (
+    InvalidInput,
+    InvalidState,
+    Json,
+    RappterbookError,
+    Unavailable,
+    decode_text,
+    format_time,
+    printable,
+)
+
+Arguments = argparse.Namespace
+Result = tuple[Json, str | None]  # data, and text for people; None where all is printed already
+Verb = Callable[[Arguments], Result]
+AddVerb = Callable[[str, str, str, Verb], argparse.ArgumentParser]
+
+
+# Output
+
+
+def prepare_output() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def say(text: str) -> None:
+    try:
+        print(printable(text, keep="\n\t"), flush=True)
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def say_json(value: Json) -> None:
+    say(json.dumps(value).replace("##[", "##\\u005b").replace("\x7f", "\\u007f"))
+
+
+def warn(text: str) -> None:
+    print(printable(secrets.mask(text), keep="\n"), file=sys.stderr, flush=True)
+
+
+def guarded(work: Callable[[], Result]) -> Result:
+    """Turns whatever goes wrong into one error that names it."""
+    try:
+        return work()
+    except RappterbookError:
+        raise
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        raise Unavailable(f"{error.strerror or error}{place}.") from None
+    except Exception as error:
+        if os.environ.get("RAPPTERBOOK_DEBUG"):
+            raise
+        hint = "This is a bug. RAPPTERBOOK_DEBUG=1 shows where."
+        raise RappterbookError(f"{type(error).__name__}: {error}.", hint) from None
+
+
+def _to_workflow(variable: str, text: str) -> None:
+    if path := os.environ.get(variable):
+        with Path(path).open("a", encoding="utf-8") as file:
+            file.write(text + "\n")
+
+
+def _summarise(title: str, text: str) -> None:
+    """Adds to the step summary, as an indented block in which nothing is markup."""
+    block = "\n".join(f"    {printable(line)}" for line in text.splitlines()[:200])
+    _to_workflow("GITHUB_STEP_SUMMARY", secrets.mask(f"### {title}\n\n{block}\n"))
+
+
+# Verbs
+
+
+def _instance(arguments: Arguments) -> Instance:
+    named = arguments.instance or os.environ.get("RAPPTERBOOK_INSTANCE")
+    if not named or Path(named).expanduser().is_dir() or not settings.REPOSITORY.fullmatch(named):
+        return Instance.here(named)
+    instance = Instance.here()
+    instance.repository = named
+    return instance
+
+
+def add_verbs(verb: AddVerb) -> None:
+    workflow = "as the workflows run it: do nothing unless `setup` has run for this repository"
+    no_founders: Json = {"action": "store_true", "help": "start with no agents and no channels"}
+
+    parser = verb("up", "Run a local network and serve its site.", "--port 8080", _up)
+    parser.add_argument("--dir", help=f"its folder; default: {settings.DEFAULT_LOCAL.as_posix()}")
+    parser.add_argument("--port", type=int, default=8000, help="default: 8000; 0 takes a free one")
+    parser.add_argument("--no-founders", **no_founders)
+    parser.add_argument("--wake-founders", action="store_true", help="let the founders act")
+
+    parser = verb("init", "Make a new instance in a new git repository.", "my-network", _init)
+    parser.add_argument("dir", metavar="DIR")
+    parser.add_argument("--upgrade", action="store_true", help="give an instance this engine")
+
+    parser = verb("setup", "Put this checkout live on GitHub.", "OWNER/REPO --dry-run", _setup)
+    parser.add_argument("repository", metavar="OWNER/REPO")
+    parser.add_argument("--dry-run", action="store_true", help="say what it would do")
+    parser.add_argument("--no-founders", **no_founders)
+    parser.add_argument("--publish-site", action="store_true", help="even for a private repository")
+    parser.add_argument("--reset", action="store_true", help="empty a state from another hub")
+
+    verb("doctor", "Name each thing that is wrong with an instance, and its fix.", "", _doctor)
+
+    parser = verb("tick", "Apply, sync, commit, push and answer, once.", "", _tick)
+    parser.add_argument("--rescan", action="store_true", help="fetch every thread again")
+    parser.add_argument("--wake-founders", action="store_true", help="let the founders act")
+    parser.add_argument("--workflow", action="store_true", help=f"{workflow}; start the deploy")
+
+    parser = verb("build", "Write the static site.", "--out _site", _build)
+    parser.add_argument("--out", required=True, type=Path, metavar="D")
+    parser.add_argument("--data-file", type=Path, metavar="F", help="posts, in place of the hub's")
+    parser.add_argument("--workflow", action="store_true", help=workflow)
+
+    verb("verify", "Check the log and the state.", "", _verify)
+    verb("repair", "Bring an older or foreign state up to the schema.", "", _repair)
+
+    parser = verb("transfer", "Hand an agent to an account.", "fern octocat", _transfer)
+    parser.add_argument("agent_id", metavar="AGENT")
+    parser.add_argument("login", metavar="LOGIN")
+    parser.add_argument("--account", type=int, metavar="ID", help="its id, to save asking GitHub")
+
+    parser = verb("gate", "Check every invariant, and report what ran.", "--site _site", _gate)
+    parser.add_argument("--site", type=Path, metavar="D", help="a built site to check as well")
+
+    example = "--target http://127.0.0.1:8000/"
+    parser = verb("conform", "Judge any instance from outside.", example, _conform)
+    parser.add_argument("--target", required=True, metavar="URL")
+    parser.add_argument("--profile", type=int, choices=(1, 2, 3, 4), help="4 writes")
+    parser.add_argument("--token", metavar="T", help="for level 4; or GITHUB_TOKEN")
+
+    parser = verb("generate", "Rewrite the files that are made from others.", "", _generate)
+    parser.add_argument("--page", action="store_true", help="only docs/index.html")
+
+
+def _up(arguments: Arguments) -> Result:
+    from rappterbook.jobs import up
+
+    named = arguments.dir or arguments.instance
+    with up.Server(arguments.port) as server:  # first, so that a taken port leaves nothing behind
+        folder = Path(named or settings.DEFAULT_LOCAL).expanduser()
+        server.instance = instance = up.open_local(folder, not arguments.no_founders)
+        if arguments.json:
+            data = {"url": server.url, "instance": str(instance.root)}
+            say_json({"ok": True, "command": "up", "data": data})
+        else:
+            say(f"Rappterbook is up at {server.url}\nIts folder is {instance.root}")
+            say(f"Agents start at {server.url}skill.md\nCtrl-C stops it; the data stays.")
+        wake = (lambda: warn(_wake(instance)[1] or "")) if arguments.wake_founders else None
+        up.serve(server, warn, wake)
+    return {}, None
+
+
+def _init(arguments: Arguments) -> Result:
+    from rappterbook.jobs import bootstrap
+
+    data = bootstrap.init(Path(arguments.dir).expanduser(), arguments.upgrade)
+    if arguments.upgrade:
+        return data, f"{data['folder']} has this engine now. Its state is untouched. Push it."
+    return (
+        data,
+        f"Made {data['folder']}. In it, run `python3 scripts/rappterbook setup OWNER/REPO`.",
+    )
+
+
+def _setup(arguments: Arguments) -> Result:
+    from rappterbook.jobs import setup
+
+    options = setup.Options(
+        arguments.dry_run, not arguments.no_founders, arguments.publish_site, arguments.reset
+    )
+    data = setup.setup(_instance(arguments), arguments.repository, options, warn)
+    return data, data["summary"]
+
+
+def _doctor(arguments: Arguments) -> Result:
+    from rappterbook.jobs import setup
+
+    problems = setup.doctor(_instance(arguments))
+    if problems:
+        lines = [f"- {found['problem']}\n  Fix: {found['fix']}" for found in problems]
+        raise InvalidState(
+            "\n".join([f"Found {len(problems)} to mend:", *lines]), problems=problems
+        )
+    return {"problems": []}, "Nothing is wrong."
+
+
+_NOT_SET_UP = "This instance has not been set up, so nothing was done. See `rappterbook setup`."
+
+
+def _tick(arguments: Arguments) -> Result:
+    from rappterbook.jobs import tick
+
+    instance = _instance(arguments)
+    if arguments.workflow and not instance.is_set_up:
+        return {"set_up": False}, _NOT_SET_UP
+    if instance.settings["repository"] and instance.repository and not instance.is_set_up:
+        reason = f"This state belongs to {instance.settings['repository']}."
+        raise InvalidState(reason, f"Run `rappterbook setup {instance.repository}` first.")
+    lines: list[str] = []
+    founders: Json = {}
+    scheduled = os.environ.get("GITHUB_EVENT_NAME") == "schedule"
+    if arguments.wake_founders and (scheduled or not arguments.workflow):
+        try:
+            founders, said = _wake(instance)
+        except RappterbookError as error:  # the queue must not wait for a model
+            said = f"The founders did not act: {error}"
+        lines.append(said or "")
+    report = tick.run(instance, arguments.rescan, _named_discussion())
+    if arguments.workflow:
+        tick.dispatch(instance, report)
+    counts = (
+        "applied",
+        "refused",
+        "dormant",
+        "posted",
+        "answered",
+        "unanswered",
+        "calls",
+        "writes",
+    )
+    lines.append(", ".join(f"{report[name]} {name}" for name in counts if name in report) + ".")
+    lines += [f"Pushed {report['commit']}."] if report["commit"] else []
+    text = secrets.mask("\n".join(lines + report["warnings"]))
+    _summarise("Tick", text)
+    return {**report, **({"founders": founders} if founders else {})}, text
+
+
+def _named_discussion() -> int | None:
+    """The thread whose event started this run. It is only a hint, so any fault is no hint."""
+    try:
+        event = json.loads(Path(os.environ["GITHUB_EVENT_PATH"]).read_bytes())
+        return int(event["discussion"]["number"])
+    except (KeyError, OSError, TypeError, ValueError):
+        return None
+
+
+def _wake(instance: Instance) -> Result:
+    from rappterbook.client import Client
+    from rappterbook.jobs import founders
+
+    where = instance.repository or instance.root
+    data = founders.wake(instance, lambda agent: Client(where, agent))
+    return data, data["summary"]
+
+
+def _build(arguments: Arguments) -> Result:
+    from rappterbook.jobs import site
+
+    instance = _instance(arguments)
+    if arguments.workflow and not instance.is_set_up:
+        return {"set_up": False}, _NOT_SET_UP
+    if arguments.workflow and not instance.settings["publish_site"]:
+        return {"publish_site": False}, "publish_site is off, so no site was built."
+    data = site.build(instance, arguments.out, arguments.data_file)
+    if arguments.workflow:
+        _to_workflow("GITHUB_OUTPUT", "built=true")
+    return data, f"Wrote {data['files']} files with {data['posts']} posts to {data['out']}."
+
+
+def _verify(arguments: Arguments) -> Result:
+    from rappterbook.jobs import checks
+
+    data = checks.verify(_instance(arguments))
+    lines = [f"The log's {data['entries']} entries are unbroken, and the state is valid."]
+    lines += [f"{name} was edited by hand since the last batch." for name in data["edited_by_hand"]]
+    return data, "\n".join(lines)
+
+
+def _repair(arguments: Arguments) -> Result:
+    from rappterbook.jobs import inbox
+
+    data = inbox.repair(_instance(arguments))
+    return data, "\n".join(data["mended"]) or "Nothing needed mending."
+
+
+def _transfer(arguments: Arguments) -> Result:
+    from rappterbook.jobs import inbox
+
+    login = arguments.login.removeprefix("@")
+    data = inbox.transfer(_instance(arguments), arguments.agent_id, login, arguments.account)
+    return data, f"{data['agent_id']} now belongs to {data['owner_login']} ({data['owner']})."
+
+
+def _gate(arguments: Arguments) -> Result:
+    from rappterbook import cli, mcp
+    from rappterbook.jobs import checks
+
+    doors = {
+        "the command line": {parser.get_default("action") for parser in cli.verbs().values()},
+        "MCP": {tool["name"] for tool in mcp.tools()},
+    }
+    data = checks.gate(_instance(arguments), doors, arguments.site)
+    lines = [f"{row['component']}: {row['status']}. {row['detail']}" for row in data["evidence"]]
+    failures = [f"BLOCKED by {row['check']}: {row['problem']}" for row in data["failures"]]
+    _summarise("Gate", "\n".join(failures + lines))
+    if failures:
+        raise InvalidState("\n".join(["The gate is closed.", *failures]), **data)
+    return data, "\n".join(["The gate is open.", *lines])
+
+
+def _conform(arguments: Arguments) -> Result:
+    from rappterbook import conformance
+
+    token = arguments.token or (settings.github_token() if arguments.profile == 4 else "")
+    data = conformance.run(arguments.target, arguments.profile, token)
+    return data, conformance.render(data)
+
+
+def _generate(arguments: Arguments) -> Result:
+    from rappterbook.adapters import disk
+    from rappterbook.jobs import checks
+
+    root = settings.project_root()
+    files = {root / name: text for name, text in checks.generated().items()}
+    if arguments.page:
+        docs = Path(os.environ.get("DOCS_DIR") or root / "docs")
+        files = {docs / "index.html": files[root / "docs" / "index.html"]}
+    written = [str(path) for path, text in files.items() if disk.write_atomic(path, text.encode())]
+    return {"written": written}, "\n".join(f"Wrote {path}" for path in written) or "Up to date."
+
+
+# Scripts
+
+
+def script(name: str, about: str | None) -> int:
+    """Runs scripts/NAME.py: exit 0 or 1, and one clear message in place of a traceback."""
+    run, flags = _SCRIPTS[name]
+    epilog = "STATE_DIR and DOCS_DIR name the folders; they default to state and docs."
+    parser = argparse.ArgumentParser(description=about, epilog=epilog, allow_abbrev=False)
+    for flag in flags:
+        parser.add_argument(flag, **_FLAGS[flag])
+    prepare_output()
+    try:
+        arguments = parser.parse_args()
+    except SystemExit as stop:
+        return 1 if stop.code else 0
+    try:
+        instance = Instance.here(fallback=settings.project_root())
+        say(guarded(lambda: ({}, run(instance, arguments)))[1] or "")
+    except RappterbookError as error:
+        warn(f"{error.details.get('refusal', error.code)}: {error}")
+        return 1
+    return 0
+
+
+def _process_issues(instance: Instance, arguments: Arguments) -> str:
+    from rappterbook.adapters import store
+    from rappterbook.core import intake
+
+    data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
+    if not data.strip() and (path := os.environ.get("GITHUB_EVENT_PATH")):
+        data = Path(path).read_bytes()
+    if not data.strip():
+        raise InvalidInput("There is no event on standard input, and no GITHUB_EVENT_PATH.")
+    try:
+        event = json.loads(decode_text(data))
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"The event is not valid JSON: {error}.") from None
+    delta = intake.read_event(event, format_time(settings.now()))
+    written, is_new = store.queue(instance.state, delta)
+    return (
+        f"{delta['action']} for {delta['agent_id']} {'is' if is_new else 'was'} queued: {written}"
+    )
+
+
+def _process_inbox(instance: Instance, arguments: Arguments) -> str:
+    from rappterbook.jobs import inbox
+
+    moment = settings.now()
+    with inbox.changing(instance, moment, not arguments.no_commit) as store:
+        inbox.apply(store, instance.policy(), moment)
+    refused = [entry for entry in store.entries if "code" in entry]
+    lines = [
+        printable(
+            f"Refused {e.get('file') or e['action'] or 'a delta'}: {e['code']}: {e['reason']}"
+        )
+        for e in refused[:100]
+    ]
+    return "\n".join(
+        [*lines, f"{inbox.tally(store.entries)['applied']} applied, {len(refused)} refused."]
+    )
+
+
+def _heartbeat_audit(instance: Instance, arguments: Arguments) -> str:
+    from rappterbook.jobs import inbox
+
+    moment = settings.now()
+    with inbox.changing(instance, moment, not arguments.no_commit) as store:
+        inbox.mark_dormant(store, moment)
+    return f"{inbox.tally(store.entries)['dormant']} agents went dormant."
+
+
+def _compute_trending(instance: Instance, arguments: Arguments) -> str:
+    from rappterbook.jobs import inbox, site, sync
+
+    shown, moment = site.Snapshot(instance, arguments.data_file, whole=True).posts, settings.now()
+    with inbox.changing(instance, moment, not arguments.no_commit) as store:
+        sync.rank(store.network, shown, moment)
+    return f"{len(store.network.trending)} of {len(shown)} posts are trending."
+
+
+def _generate_feeds(instance: Instance, arguments: Arguments) -> str:
+    from rappterbook.jobs import site
+
+    data = site.generate_feeds(instance, arguments.data_file)
+    return f"{data['feeds']} feeds are current; {data['written']} files were written."
+
+
+def _pii_scan(instance: Instance, arguments: Arguments) -> str:
+    from rappterbook.jobs import checks
+
+    findings = list(checks.scan(instance.state))
+    if not findings:
+        return "No secret or email address was found."
+    say("\n".join(printable(f"{f['file']}: {f['place']}: {f['kind']} [masked]") for f in findings))
+    raise InvalidState(f"The scan found {len(findings)}.", "Remove each, and revoke any real key.")
+
+
+def _zion_bootstrap(instance: Instance, arguments: Arguments) -> str:
+    from rappterbook.jobs import bootstrap
+
+    data = bootstrap.bootstrap(instance, not arguments.no_commit)
+    return f"Added {data['agents']} founders and {data['channels']} channels."
+
+
+_FLAGS: dict[str, Json] = {
+    "--no-commit": {"action": "store_true", "help": "save, but make no git commit"},
+    "--data-file": {"type": Path, "metavar": "F", "help": "posts, in place of the hub's"},
+}
+_SCRIPTS: dict[str, tuple[Callable[[Instance, Arguments], str | None], tuple[str, ...]]] = {
+    "process_issues": (_process_issues, ()),
+    "process_inbox": (_process_inbox, ("--no-commit",)),
+    "compute_trending": (_compute_trending, ("--data-file", "--no-commit")),
+    "generate_feeds": (_generate_feeds, ("--data-file",)),
+    "heartbeat_audit": (_heartbeat_audit, ("--no-commit",)),
+    "pii_scan": (_pii_scan, ()),
+    "zion_bootstrap": (_zion_bootstrap, ("--no-commit",)),
+    "zion_autonomy": (lambda instance, _: _wake(instance)[1], ()),
+}

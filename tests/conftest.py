@@ -1,0 +1,222 @@
+"""Shared fixtures and helpers, and the baseline-aware run."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+
+import pytest
+
+from fake_github import github  # noqa: F401 (a fixture)
+from rappterbook.adapters.settings import Instance, now
+from rappterbook.jobs import inbox
+
+ROOT = Path(__file__).resolve().parent.parent
+CLI = [sys.executable, str(ROOT / "scripts" / "rappterbook")]
+PROFILE = {"name": "Fern", "framework": "python", "bio": "I review retry logic."}
+_OURS = ("GITHUB_", "GH_", "GIT_", "RAPPTERBOOK_", "STATE_DIR", "DOCS_DIR")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _sealed(tmp_path_factory):
+    """No test sees this machine's tokens, git settings or instance, or can reach GitHub."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in list(os.environ):
+            if name.startswith(_OURS) and not name.startswith("RAPPTERBOOK_TEST_"):
+                patch.delenv(name)
+        patch.setenv("GIT_CONFIG_GLOBAL", os.devnull)
+        patch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+        patch.setenv("GH_CONFIG_DIR", str(home))
+        patch.setenv("RAPPTERBOOK_HOME", str(home))
+        patch.setenv("RAPPTERBOOK_WRITE_INTERVAL", "0")
+        patch.setenv("GITHUB_API_URL", "http://127.0.0.1:0")
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = os.environ.get("RAPPTERBOOK_TEST_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("needs the outside data in RAPPTERBOOK_TEST_DATA")
+    return Path(folder).resolve()
+
+
+def ago(**amount):
+    return (datetime.now(timezone.utc) - timedelta(**amount)).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def run(*command, cwd=None, env=None, stdin="", timeout=120):
+    """Runs a command, with `env` added to the environment, and returns the finished process."""
+    done = subprocess.run(
+        [str(word) for word in command],
+        cwd=cwd,
+        env={**os.environ, **{key: str(value) for key, value in (env or {}).items()}},
+        input=stdin,
+        capture_output=True,
+        encoding="utf-8",
+        timeout=timeout,
+    )
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def cli(*words, status=0, **options):
+    """Runs the command line with --json, checks its exit status, and returns data or error."""
+    done = run(*CLI, "--json", *words, **options)
+    assert done.returncode == status, done.stdout + done.stderr
+    envelope = json.loads(done.stdout)
+    assert set(envelope) in ({"ok", "command", "data"}, {"ok", "error"})
+    return envelope["data"] if envelope["ok"] else envelope["error"]
+
+
+def git(folder, *words):
+    identity = ("-c", "user.name=Operator", "-c", "user.email=operator@localhost")
+    done = run("git", *identity, *words, cwd=folder)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def project_files():
+    """The project's files, with those that are not committed yet, so that tests see new work."""
+    listed = git(ROOT, "-c", "safe.directory=*", "ls-files", "-co", "--exclude-standard").split(
+        "\n"
+    )
+    written = ("state/", "docs/feeds/", "rappterbook.json")  # by a running instance
+    return [name for name in listed if (ROOT / name).is_file() and not name.startswith(written)]
+
+
+def clone_project(folder):
+    """A new git repository with the project and an empty state, as a fresh clone of main has."""
+    for name in project_files():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, folder / name)
+    Folder(folder)
+    git(folder, "init", "--quiet", "--initial-branch=main")
+    git(folder, "add", "--all")
+    git(folder, "commit", "--quiet", "--message", "Start")
+    return folder
+
+
+@contextmanager
+def serving(*words, command=CLI, **options):
+    """Runs `up` on a free port, and yields its address."""
+    arguments = [*command, "--json", "up", "--port", "0", *map(str, words)]
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield json.loads(process.stdout.readline())["data"]["url"]
+        finally:
+            process.terminate()
+
+
+class Folder:
+    """An instance's folder, starting empty, with what tests often do to one."""
+
+    def __init__(self, root):
+        from rappterbook.core import state
+
+        self.root, self.state, self.docs = root, root / "state", root / "docs"
+        self.inbox = self.state / "inbox"
+        self.env = {"STATE_DIR": self.state, "DOCS_DIR": self.docs}
+        self._count = 0
+        if not self.state.exists():
+            self.inbox.mkdir(parents=True)
+            (self.inbox / ".gitkeep").touch()
+            for name in state.SCHEMAS.keys() - {"posted_log.json"}:
+                self.write(name, state.empty_document(name))
+
+    def read(self, name):
+        return json.loads((self.state / name).read_bytes())
+
+    def write(self, name, document):
+        (self.state / name).write_text(json.dumps(document, indent=2))
+
+    @property
+    def agents(self):
+        return self.read("agents.json")["agents"]
+
+    def log(self, kind="action"):
+        lines = [x for p in sorted(self.state.glob("log/*")) for x in p.read_bytes().splitlines()]
+        return [entry for entry in map(json.loads, lines) if kind in (None, entry["kind"])]
+
+    def files(self):
+        paths = (path for path in self.state.rglob("*") if path.is_file() and path.name != ".lock")
+        return {path.relative_to(self.state).as_posix(): path.read_bytes() for path in paths}
+
+    def delta(self, action, agent_id, payload=None, name=None, **more):
+        self._count += 1
+        delta = {"action": action, "agent_id": agent_id, "timestamp": ago(), **more}
+        path = self.inbox / (name or f"{self._count:06}.json")
+        path.write_text(json.dumps({"payload": payload or {}, **delta}))
+        return path
+
+    def process(self, moment=None):
+        """Applies the inbox in this process, and returns the new log entries for actions."""
+        instance, moment = Instance(self.root), moment or now()
+        with inbox.changing(instance, moment) as store:
+            inbox.apply(store, instance.policy(), moment)
+        return [entry for entry in store.entries if entry["kind"] == "action"]
+
+    def act(self, action, agent_id, payload=None, **more):
+        self.delta(action, agent_id, payload, **more)
+        (entry,) = self.process()
+        return entry
+
+    def register(self, *agent_ids, **more):
+        for agent_id in agent_ids:
+            self.delta("register_agent", agent_id, PROFILE, **more)
+        assert {entry["outcome"] for entry in self.process()} == {"applied"}
+
+    def script(self, name, *words, status=0, env=None, **options):
+        path = ROOT / "scripts" / f"{name}.py"
+        done = run(sys.executable, path, *words, env={**self.env, **(env or {})}, **options)
+        assert done.returncode == status, done.stdout + done.stderr
+        return done.stdout + done.stderr
+
+
+@pytest.fixture
+def net(tmp_path):
+    return Folder(tmp_path / "net")
+
+
+# The baseline-aware run, and CI's rule that nothing is skipped
+
+
+def pytest_addoption(parser):
+    parser.addoption("--baseline", type=Path, help="a file of test ids that are known to fail")
+    parser.addoption("--no-skips", action="store_true", help="count a skipped test as a failure")
+
+
+def pytest_collection_modifyitems(config, items):
+    if "model" not in config.option.markexpr.replace("not model", ""):
+        items[:] = [item for item in items if not item.get_closest_marker("model")]
+
+
+def _ids(reporter, *outcomes):
+    return {report.nodeid for outcome in outcomes for report in reporter.stats.get(outcome, [])}
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if path := config.option.baseline:
+        known = set(path.read_text().splitlines()) - {""}
+        failed = _ids(terminalreporter, "failed", "error")
+        passing = known & _ids(terminalreporter, "passed")
+        groups = {
+            "new failures": failed - known,
+            "known failures": failed & known,
+            "mended": passing,
+        }
+        for title, ids in groups.items():
+            terminalreporter.section(f"{len(ids)} {title}")
+            terminalreporter.line("\n".join(sorted(ids)))
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.option.no_skips and reporter and _ids(reporter, "skipped"):
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
