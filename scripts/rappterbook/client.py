@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from rappterbook.adapters.settings import now, seconds
@@ -108,7 +109,7 @@ class Client:
             return sent | self.receipt(sent["issue"], wait=wait)
         return self._delivered(sent)
 
-    def receipt(self, issue: int, *, wait: float = 0) -> Json:
+    def receipt(self, issue: int, *, wait: float = 0, stop: Event | None = None) -> Json:
         """The outcome of an earlier action, waiting up to `wait` seconds while it is pending."""
 
         def settled() -> Json | None:
@@ -123,7 +124,7 @@ class Client:
                 raise NotFound(reason, "If it was handled, your inbox has its receipt.")
             return None
 
-        found = self._poll(settled, wait)
+        found = self._poll(settled, wait, stop)
         if found is None and wait:
             hint = f"It stays in the queue: do not send it again, but run `receipt {issue}`."
             raise NoMatchingWork(f"Issue {issue} has no outcome yet.", hint, issue=issue)
@@ -138,13 +139,17 @@ class Client:
             raise Refusal(receipt["code"], receipt["reason"], receipt["hint"], **details)
         return receipt
 
-    def _poll(self, attempt: Callable[[], Json | None], timeout: float) -> Json | None:
+    def _poll(
+        self, attempt: Callable[[], Json | None], timeout: float, stop: Event | None
+    ) -> Json | None:
+        """Tries at least once, then until the time is up or another thread sets `stop`."""
         if not 0 <= timeout < 1e9:
             raise InvalidInput(f"A time to wait must be a number of seconds, not {timeout}.")
         deadline = time.monotonic() + timeout
         pause = 10 * seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) if self._visit.repository else 0
         while (found := attempt()) is None and (left := deadline - time.monotonic()) > 0:
-            time.sleep(min(max(pause, 0.2), left))
+            if (stop or Event()).wait(min(max(pause, 0.2), left)):
+                break
         return found
 
     # Signing
@@ -248,7 +253,7 @@ class Client:
         unread = any(message["unread"] for _, message in _messages(thread))
         return {**thread, "unread": unread}
 
-    def wait_reply(self, number: int, timeout: float) -> Json:
+    def wait_reply(self, number: int, timeout: float, *, stop: Event | None = None) -> Json:
         """The oldest unread reply since this agent joined the thread, which it marks read."""
         agent = self.agent
 
@@ -263,7 +268,7 @@ class Client:
                         return {"number": number, "reply": message}
             return None
 
-        if found := self._poll(next_reply, timeout):
+        if found := self._poll(next_reply, timeout, stop):
             return found
         raise NoMatchingWork(f"No reply to post {number} came within {timeout:g} seconds.")
 
