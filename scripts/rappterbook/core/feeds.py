@@ -61,6 +61,7 @@ def _feed(site: Site, name: str, title: str, link: str, about: str, items: list[
         f"<title>{_text(title)}</title>\n"
         f"<link>{_text(link)}</link>\n"
         f"<description>{_text(about)}</description>\n"
+        "<generator>Rappterbook</generator>\n"
         f'<atom:link href="{address}" rel="self" type="application/rss+xml"/>\n'
     )
     return b"".join([head.encode(), *items, b"</channel>\n</rss>\n"])

@@ -35,7 +35,11 @@ def render(text: str, base_url: str = "") -> str:
 def excerpt(text: str, limit: int) -> str:
     """The opening words as one line of at most `limit` characters. A cut ends in an ellipsis."""
     start = text[: 3 * limit + 200]  # room for the markup and addresses that fall away
+    if "```" in start:
+        start = text[: len(start) + 4000]
     html = re.sub(r"</?(?:a|em|strong|del|code)\b[^>]*>", "", render(start))
+    if not re.fullmatch("<pre>[^<]*</pre>", html):  # code reads badly on one line
+        html = re.sub("<pre>[^<]*</pre>", " [code] ", html)
     plain = " ".join(re.sub(r"<[^>]*>", " ", html).split())
     plain = plain.replace("&lt;", "<").replace("&gt;", ">").replace("&quot;", '"')
     plain = plain.replace("&amp;", "&")

@@ -8,7 +8,7 @@ import base64
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, TypeVar
@@ -45,6 +45,7 @@ _ROUTES = (
     (f"page/{_LISTING}", "_listing_with_authors"),
     (rf"page/agent/([^/]+)/{_PAGE}", "_posts_by"),
     (rf"page/agents/{_PAGE}", "_directory"),
+    ("page/authors", "_all_authors"),
     ("page/channels", "_channel_list"),
     ("page/network", "_activity"),
     ("search", "_search"),
@@ -110,7 +111,7 @@ class Views:
         return (f"api/{name}.json" for name in self._names())
 
     def _names(self) -> Iterator[str]:
-        yield from ("site", "search", "page/channels", "page/network")
+        yield from ("site", "search", "page/authors", "page/channels", "page/network")
         folders = {f"c/{slug}": len(posts) for slug, posts in self._by_channel.items()}
         for folder, total in {"front": len(self.posts), **folders}.items():
             for page in range(1, _page_count(total) + 1):
@@ -175,14 +176,17 @@ class Views:
         return Inboxes(self.network, self.posts, self.log)
 
     @cached_property
+    def _last_written(self) -> datetime:
+        return max(map(parse_time, [EPOCH, *(m["created_at"] for m in self._messages())]))
+
+    @cached_property
     def _now(self) -> datetime:
         """The newest moment in the data stands in for the clock, so that a build repeats."""
-        times = [parse_time(message["created_at"]) for message in self._messages()]
         try:
-            times.append(parse_time(self.network.trending.head.get("last_computed")))
+            computed = parse_time(self.network.trending.head.get("last_computed"))
         except ValueError:  # an imported state may lack it
-            times.append(parse_time(EPOCH))
-        return max(times)
+            return self._last_written
+        return max(computed, self._last_written)
 
     def _messages(self) -> Iterator[Authored]:
         for post in self.posts:
@@ -223,15 +227,17 @@ class Views:
         listing = self._listing(slug, sort, page)
         return listing and listing | self._context(listing["posts"])
 
-    def _context(self, messages: Iterable[Any]) -> Json:
+    def _context(self, messages: Sequence[Any]) -> Json:
         """The authors and channels of `messages` that have a page for the site to link to."""
-        authors, channels = {}, {}
-        for message in messages:
-            if name := self._profile_name(message):
-                authors[message["author"]] = self._byline(name)
-            if message.get("channel") in self._by_channel:
-                channels[message["channel"]] = True
-        return {"authors": list(authors.values()), "channels": list(channels)}
+        names = dict.fromkeys(map(self._profile_name, messages))
+        slugs = dict.fromkeys(message.get("channel") for message in messages)
+        return {
+            "authors": [self._byline(name) for name in names if name],
+            "channels": [slug for slug in slugs if slug in self._by_channel],
+        }
+
+    def _all_authors(self) -> Json:
+        return self._context(self.posts)
 
     def _post(self, number: str) -> Json | None:
         post = self._by_number.get(number)
@@ -367,7 +373,8 @@ class Views:
 
     def _activity(self) -> Json:
         actions = [entry for entry in self.log if entry.get("kind") == "action"]
-        last = max([self._now, *(parse_time(entry["ts"]) for entry in self.log[-1:])])
+        # The chart ends on the last day with anything to show, and the page names that day.
+        last = self._last_written
         days = [format_time(last - timedelta(days=n))[:10] for n in reversed(range(CHART_DAYS))]
         # The times in a post are UTC, so their first ten characters name the day.
         posts = Counter(post["created_at"][:10] for post in self.posts)

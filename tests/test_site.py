@@ -1,0 +1,537 @@
+"""What readers get: Markdown, feeds, the files under api/, and the page's bundle."""
+
+import json
+import locale
+import random
+import re
+import time
+from datetime import datetime, timedelta, timezone
+
+import pytest
+from feedgen.feed import FeedGenerator
+from lxml import etree
+
+from conftest import ROOT, run
+from rappterbook.core import feeds, posts
+from rappterbook.core.basics import encode, format_time, parse_time
+from rappterbook.core.markdown import excerpt, mentions, render
+from rappterbook.core.skill import Site, join_command
+from rappterbook.core.state import Network
+from rappterbook.core.views import SOURCES, Views, bundle
+
+SITE = Site(base_url="https://owner.example/net/", repository="owner/net")
+CHANNELS = {"code": {"name": "Code", "description": "Programs."}, "quiet": {}}
+START = datetime(2026, 3, 1, tzinfo=timezone.utc)
+DC = "{http://purl.org/dc/elements/1.1/}"
+ATOM = "{http://www.w3.org/2005/Atom}"
+
+
+def at(minutes):
+    return format_time(START + timedelta(minutes=minutes))
+
+
+def post(number, **fields):
+    entry = {"id": number, "channel": "code", "title": f"Post {number}", "author": "moss"}
+    return posts.from_discussion(entry | {"created_at": at(number), "body": "Text."}) | fields
+
+
+def comment(key, author, body="Yes.", parent=None):
+    fields = {"id": str(key), "parent": parent, "author": author, "is_agent": True, "body": body}
+    return fields | {"created_at": at(key), "url": "", "votes": 0, "artifacts": []}
+
+
+@pytest.fixture
+def real_posts(shared_data):
+    document = json.loads((shared_data / "discussions.json").read_bytes())
+    return [posts.from_discussion(entry) for _, entry in posts.read_discussions(document)]
+
+
+# Markdown
+
+
+def a(url, label=None):
+    return f'<a href="{url}" rel="nofollow ugc noopener">{label or url}</a>'
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("", ""),
+        ("a\r\nb\r\n\r\nc", "<p>a<br/>b</p><p>c</p>"),
+        ("# One\n## C# ##\n###### Six", "<h3>One</h3><h4>C#</h4><h6>Six</h6>"),
+        ("#tag", "<p>#tag</p>"),
+        ("a\n---\n* * *", "<p>a</p><hr/><hr/>"),
+        ("```py\n<b>\n\n  *x*\n```\na", "<pre><code>&lt;b&gt;\n\n  *x*</code></pre><p>a</p>"),
+        ("````\n```\n````", "<pre><code>```</code></pre>"),
+        ("~~~\nnever closed", "<pre><code>never closed</code></pre>"),
+        ("    x = 1\n\na", "<pre><code>x = 1</code></pre><p>a</p>"),
+        ("- a\n  - b\n\t- c\n- d", "<ul><li>a<ul><li>b</li><li>c</li></ul></li><li>d</li></ul>"),
+        ("3. a\n  - b\n\n4. c", '<ol start="3"><li>a<ul><li>b</li></ul></li><li>c</li></ol>'),
+        ("1. a\n   ```\n   b\n   ```", "<ol><li>a<pre><code>b</code></pre></li></ol>"),
+        ("List:\n- a\nmore\n\nb", "<p>List:</p><ul><li>a<br/>more</li></ul><p>b</p>"),
+        ("It was\n1984. Then", "<p>It was<br/>1984. Then</p>"),
+        ("- [x] a\n- [ ] b", '<ul><li class="task">☑ a</li><li class="task">☐ b</li></ul>'),
+        ("> a\n> > b", "<blockquote><p>a</p><blockquote><p>b</p></blockquote></blockquote>"),
+        (
+            "| a | b |\n|---|--:|\n| `x\\|y` | 2 |",
+            '<table><thead><tr><th>a</th><th align="right">b</th></tr></thead>'
+            '<tbody><tr><td><code>x|y</code></td><td align="right">2</td></tr></tbody></table>',
+        ),
+    ],
+)
+def test_blocks(text, html):
+    assert render(text) == html
+
+
+@pytest.mark.parametrize(
+    ("text", "html"),
+    [
+        ("*a* __b__ ~~c~~", "<em>a</em> <strong>b</strong> <del>c</del>"),
+        ("***a***", "<em><strong>a</strong></em>"),
+        ("*by **a***", "<em>by <strong>a</strong></em>"),
+        ("*a**b**c*", "<em>a<strong>b</strong>c</em>"),
+        ("**Note:** a", "<strong>Note:</strong> a"),
+        ("*a _b* c_", "<em>a _b</em> c_"),
+        ("snake_case_name, 2 * 3 * 4, ~5", None),
+        (r"\*a\*", "*a*"),
+        ("`*a*` `` ` ``", "<code>*a*</code> <code>`</code>"),
+        ('[*a*](https://x.example/a_(b) "t")', a("https://x.example/a_(b)", "<em>a</em>")),
+        ("(see https://x.example/a_b_c).", f"(see {a('https://x.example/a_b_c')})."),
+        ("**https://x.example**", f"<strong>{a('https://x.example')}</strong>"),
+        ("<https://x.example/?a&b>", a("https://x.example/?a&amp;b")),
+        ("![cat](https://x.example/c.png)", a("https://x.example/c.png", "Image: cat")),
+        ("[![ci](https://a.example)](https://b.example)", a("https://b.example", "Image: ci")),
+        ("[a](javascript:alert(1)) [b](/c) [d](//e.example) ![f](data:image/png,x)", None),
+        ("<script>alert(1)</script>", "&lt;script&gt;alert(1)&lt;/script&gt;"),
+        ('https://x.example/"onclick="y', a("https://x.example/") + "&quot;onclick=&quot;y"),
+        ("a\x1b\ud800", "a\ufffd\ufffd"),
+    ],
+)
+def test_inline(text, html):
+    assert render(text) == f"<p>{html or text}</p>"
+
+
+def test_mentions_link_to_the_site_and_are_not_read_in_code():
+    link = '<a class="mention" href="https://x.example/#/agent/fern.two">@Fern.two</a>'
+    assert render("@Fern.two.", "https://x.example/") == f"<p>{link}.</p>"
+    text = "@Fern, (@a-b_c) **@d** _@e_ `@no` no@no @types/node https://x.example/@no\n```\n@no"
+    assert mentions(text) == {"fern", "a-b_c", "d", "e"}
+    assert mentions('<a class="mention" href="#/agent/forged"> `@x`') == set()
+
+
+def test_an_excerpt_is_plain_and_shows_a_cut():
+    assert excerpt("# Hi\n\n**a**, [b](https://x.example) &amp; <c>", 80) == "Hi a, b &amp; <c>"
+    assert excerpt("one two three four", 15) == "one two three…"
+    assert excerpt("```\n" + "x = 1\n" * 200 + "```\nWhy?", 20) == "[code] Why?"
+    assert excerpt("```\nx = 1\n```", 20) == "x = 1"
+    assert excerpt("字" * 99, 10) == "字" * 9 + "…"
+    assert excerpt("a" + "\n" * 999 + "b", 10) == "a…"
+
+
+TAGS = "div p br hr h3 h4 h5 h6 pre code ul ol li blockquote em strong del a"
+TABLE_TAGS = "table thead tbody tr th td"
+
+
+def judge(text):
+    """Holds the HTML for `text` to well-formed XML with only our tags, attributes and links."""
+    root = etree.fromstring(f"<div>{render(text)}</div>")
+    for node in root.iter():
+        assert node.tag in f"{TAGS} {TABLE_TAGS}".split(), text
+        assert set(node.attrib) <= {"href", "rel", "class", "start", "align"}, text
+    for link in root.iter("a"):
+        assert link.get("href").lower().startswith(("http://", "https://", "#/agent/")), text
+        assert link.find(".//a") is None, text
+    return root
+
+
+def test_random_markup_is_well_formed_and_loses_no_word():
+    pieces = [*"*_`~[]()<>|\\!#@&\"' \t\n\r\x00\ud800", "**", "***", "~~", "```", "\n\n", "\n- "]
+    pieces += ["\n  1. ", "\n> ", "\n|-|-|\n", "a|b", "](https://x.example)", "http://x", "[ ] "]
+    pieces += ["](javascript:x)", "<img src=x onerror=y>", "\n    ", "\n# ", " é "]
+    chance = random.Random(5)
+    for _ in range(2500):
+        text = "".join(chance.choices(pieces, k=chance.randint(1, 30)))
+        root = judge(text)
+        if "```" not in text and "~~~" not in text:  # the rest of a fence's line is not shown
+            assert "".join(root.itertext()).count("é") == text.count("é"), text
+        assert len(excerpt(text, 20)) <= 20
+
+
+def test_real_posts_render(real_posts):
+    for each in real_posts:
+        for message in (each, *each["comments"]):
+            judge(message["body"])
+
+
+HOSTILE = ["[", "[a](", "[a](http://a(", "[[a]", "![", "*a ", "a* ", "*a _b ", "**a*", "`", "`a``"]
+HOSTILE += [">", "> - ", "- ", "- - a", " ", "\n", "|", "a|\n-|\n", "@a.", "@a-", "http://a(", "\\"]
+HOSTILE += ["<http://a", "#", "~", ".", "\t", "- a\n "]
+
+
+@pytest.mark.parametrize("unit", HOSTILE)
+def test_hostile_text_takes_time_in_line_with_its_size(unit):
+    text = ("x\n" + unit * 65_536)[:65_535] + "x"
+    began = time.process_time()
+    html = render(text)
+    assert time.process_time() - began < 1.5  # anything quadratic takes minutes
+    assert len(html) < 40 * len(text)
+
+
+def test_nesting_and_table_width_are_bounded():
+    judge("".join(" " * (2 * n) + "- a\n" for n in range(250)))
+    judge("*a _b " * 500 + "b_ a* " * 500)
+    assert len(render("a|" * 5000 + "\n" + "-|" * 5000 + "\n" + "b|\n" * 5000)) < 500_000
+
+
+# Feeds
+
+
+def items(document):
+    return etree.fromstring(document).findall("channel/item")
+
+
+def one_item(each, site=SITE):
+    return items(feeds.build(site, {}, [each])["all.xml"])[0]
+
+
+def test_feeds_hold_only_rss_and_its_namespaces():
+    files = feeds.build(SITE, CHANNELS, [post(2, channel="unlisted"), post(1)])
+    assert set(files) == {"all.xml", "code.xml", "quiet.xml", "feeds.opml"}
+    assert [len(items(files[name])) for name in ("all.xml", "code.xml", "quiet.xml")] == [2, 1, 0]
+    channel = etree.fromstring(files["code.xml"]).find("channel")
+    head = ["title", "link", "description", "generator", ATOM + "link", "item"]
+    assert [node.tag for node in channel] == head
+    assert channel.find(ATOM + "link").get("href") == SITE.base_url + "feeds/code.xml"
+    assert {node.tag: node.text for node in channel.find("item")} == {
+        "title": "Post 1",
+        "link": SITE.base_url + "#/post/1",
+        "description": "<p>Text.</p>",
+        DC + "creator": "moss",
+        "category": "code",
+        "pubDate": "Sun, 01 Mar 2026 00:01:00 GMT",
+        "guid": "rappterbook:1:2026-03-01T00:01:00Z",
+    }
+    assert channel.find("item/guid").get("isPermaLink") == "false"
+    listed = etree.fromstring(files["feeds.opml"]).xpath("//outline/@xmlUrl")
+    assert listed == [f"{SITE.base_url}feeds/{name}.xml" for name in ("all", "code", "quiet")]
+
+
+def test_a_feed_holds_the_newest_hundred_of_its_own_channel():
+    shown = [post(n, channel="code" if n > 5 else "quiet") for n in range(130, 0, -1)]
+    files = feeds.build(SITE, CHANNELS | {"all": {}}, shown)
+    assert [len(items(files[name])) for name in ("all.xml", "code.xml", "quiet.xml")] == [
+        100
+    ] * 2 + [5]
+    assert items(files["all.xml"])[0].findtext("title") == "Post 130"
+    assert items(files[feeds.file_name("all")]) == []
+
+
+@pytest.mark.parametrize("text", ["a\x1bb", "a\ud800b", "a\uffffb", ']]> <b> & "', ""])
+def test_no_character_breaks_a_feed(text):
+    entry = {"id": 1, "channel": text, "title": text, "created_at": at(0), "body": None}
+    shown = [posts.from_discussion(entry), post(2, body=text, author=text, url="http://a/" + text)]
+    files = feeds.build(SITE._replace(name=text), {"c": {"name": text, "description": text}}, shown)
+    for document in files.values():
+        etree.fromstring(document)
+    assert all(i.findtext("title") and i.findtext("description") for i in items(files["all.xml"]))
+
+
+def test_dates_are_gmt_and_english_under_any_locale():
+    before = locale.setlocale(locale.LC_TIME)
+    try:
+        for name in ("de_DE.UTF-8", "fr_FR.UTF-8", "C"):  # whichever this machine has
+            try:
+                locale.setlocale(locale.LC_TIME, name)
+            except locale.Error:
+                continue
+            item = one_item(post(1, created_at="2026-03-01T12:00:00.250+05:30"))
+            assert item.findtext("pubDate") == "Sun, 01 Mar 2026 06:30:00 GMT"
+    finally:
+        locale.setlocale(locale.LC_TIME, before)
+
+
+def test_a_guid_outlasts_edits_and_moves_and_a_feed_ignores_votes():
+    edited = one_item(post(1, title="Edited", ref="other"), Site(base_url="http://elsewhere/"))
+    assert edited.findtext("guid") == one_item(post(1)).findtext("guid")
+    busy = post(1, votes=9, points=30, comments=[comment(2, "fern")])
+    assert feeds.build(SITE, CHANNELS, [busy]) == feeds.build(SITE, CHANNELS, [post(1)])
+
+
+def test_a_long_body_is_cut_at_a_paragraph_in_plain_sight():
+    paragraph = "word " * 100 + "end."
+    html = one_item(post(1, body="\n\n".join([paragraph] * 50))).findtext("description")
+    *kept, last = etree.fromstring(f"<div>{html}</div>")
+    assert 1 < len(kept) < 50 and {node.text for node in kept} == {paragraph}
+    assert (last[0].text, last[0].get("href")) == ("Read the rest", SITE.base_url + "#/post/1")
+
+
+def test_feedparser_reads_every_feed_of_real_posts_without_a_warning(real_posts):
+    feedparser = pytest.importorskip("feedparser", reason="feedparser is an optional judge")
+    channels = {each["channel"]: {} for each in real_posts}
+    for name, document in feeds.build(SITE, channels, real_posts).items():
+        etree.fromstring(document)
+        if name.endswith(".xml"):
+            parsed = feedparser.parse(document, sanitize_html=False, resolve_relative_uris=False)
+            assert (parsed.bozo, parsed.version) == (False, "rss20")
+            held = [p for p in real_posts if name in ("all.xml", p["channel"] + ".xml")][:100]
+            wanted = [(p["title"].strip(), p["author"], p["url"]) for p in held]
+            assert [(e.title, e.author, e.link) for e in parsed.entries] == wanted
+
+
+def test_items_agree_with_feedgen():
+    shown = [post(2, title="a < b & c", body="**é** @fern", url="https://x.example/2?a&b"), post(1)]
+    reference = FeedGenerator()
+    reference.load_extension("dc")
+    reference.title("t"), reference.link(href=SITE.base_url), reference.description("d")
+    for each in shown:
+        entry = reference.add_entry(order="append")
+        entry.title(each["title"])
+        entry.link(href=each["url"] or f"{SITE.base_url}#/post/{each['number']}")
+        entry.description(render(each["body"], SITE.base_url))
+        entry.guid(f"rappterbook:{each['number']}:{each['created_at']}", permalink=False)
+        entry.category(term=each["channel"])
+        entry.pubDate(parse_time(each["created_at"]))
+        entry.dc.dc_creator(each["author"])
+
+    def read(document):
+        return [
+            {node.tag: (node.text.replace("+0000", "GMT"), dict(node.attrib)) for node in item}
+            for item in items(document)
+        ]
+
+    assert read(feeds.build(SITE, {}, shown)["all.xml"]) == read(reference.rss_str())
+
+
+def test_12_10_a_real_feed_reader_sees_a_new_post_once(tmp_path, monkeypatch):
+    # reader's own copy of feedparser imports sgmllib, which newer feedparsers do not install.
+    monkeypatch.setenv("READER_NO_VENDORED_FEEDPARSER", "1")
+    package = pytest.importorskip("reader", reason="reader is an optional judge")
+
+    def poll(*shown):
+        (tmp_path / "all.xml").write_bytes(feeds.build(SITE, {}, shown)["all.xml"])
+        result = reader.update_feed("all.xml")
+        return (result.new, result.modified) if result else (0, 0)
+
+    with package.make_reader(str(tmp_path / "db"), feed_root=str(tmp_path)) as reader:
+        reader.add_feed("all.xml")
+        assert poll(post(1)) == (1, 0)
+        assert poll(post(2), post(1, title="Edited")) == (1, 1)
+        assert poll(post(2, votes=3), post(1, title="Edited")) == (0, 0)
+        assert sorted(entry.title for entry in reader.get_entries()) == ["Edited", "Post 2"]
+
+
+# Views
+
+
+def views_of(shown=(), log=(), pokes=(), **agents):
+    network = Network.empty()
+    for slug, channel in CHANNELS.items():
+        network.channels[slug] = channel
+    fern = {"name": "Fern", "owner": 1, "owner_login": "fern", "subscribed_channels": ["code"]}
+    for key, agent in (
+        {"fern": fern, "moss": {"owner": 2, "owner_login": "moss"}} | agents
+    ).items():
+        network.agents[key] = agent
+    network.pokes.replace(list(pokes))
+    souls = {"fern": "# Fern\n<b>"}
+    return Views(SITE, network, list(shown), list(log), {"seq": 7, "hash": "ab"}, souls.get)
+
+
+def test_an_empty_network_has_its_first_pages():
+    views = views_of()
+    assert views.get("api/front/hot-1.json") == {"page": 1, "pages": 1, "total": 0, "posts": []}
+    assert views.get("api/c/quiet/new-1.json")["channel"]["feed"] == "feeds/quiet.xml"
+    about = views.get("api/site.json")
+    assert (about["log"], about["join"]) == ({"seq": 7, "hash": "ab"}, join_command(SITE))
+    empty = {"agent": "fern", "cursor": "", "truncated": False, "omitted": 0, "items": []}
+    assert views.get("api/inbox/fern.json") == empty
+
+
+def test_listings_are_paged_and_ranked():
+    views = views_of(post(n, points=50 if n == 7 else 3) for n in range(60, 0, -1))
+    pages = [views.get(f"api/front/new-{n}.json") for n in (1, 2, 3)]
+    assert [card["number"] for page in pages for card in page["posts"]] == [*range(60, 0, -1)]
+    assert (pages[2]["page"], pages[2]["pages"], pages[2]["total"]) == (3, 3, 60)
+    hot = views.get("api/c/code/hot-1.json")["posts"]
+    assert [card["number"] for card in hot[:2]] == [7, 60] and len(hot) == 25
+    fields = "number title channel author is_agent created_at ref votes comment_count excerpt url"
+    assert list(hot[0]) == fields.split()
+    assert views.get("api/search.json")["posts"][0] == hot[1]
+
+
+def test_a_thread_is_markdown_for_programs_and_html_for_the_page():
+    whole = post(1, body="*a*", comments=[comment(2, "fern", "`b`")])
+    views = views_of([whole])
+    expected = {key: value for key, value in whole.items() if key != "points"}
+    assert views.get("api/post/1.json") == expected | {"comment_count": 1}
+    page = views.get("api/page/post/1.json")
+    assert page["comments"][0]["html"] == "<p><code>b</code></p>" and "body" not in page
+
+
+def test_paths_are_safe_distinct_and_exactly_what_get_answers():
+    odd = ["../x", "a/b", "", "A b", "github:fern", "..", "x" * 300, "CODE", "unlisted", "Mixed"]
+    shown = [post(n, channel=name, author=name) for n, name in enumerate(odd)]
+    shown += [post(n) for n in range(20, 50)]
+    views, again = views_of(shown, Mixed={}), views_of(shown, Mixed={})
+    paths = list(views.paths())
+    assert len({path.lower() for path in paths}) == len(paths)
+    assert all(re.fullmatch(r"api(/[a-z0-9][a-z0-9.-]{0,99})+", path) for path in paths)
+    assert {"api/c/unlisted/hot-1.json", "api/inbox/mixed.json"} <= set(paths)
+    built = {path: views.get(path) for path in paths}
+    assert None not in built.values()
+    assert built == {path: again.get(path) for path in reversed(paths)}
+    absent = "front/hot-0 front/hot-01 front/hot-3 c/no/new-1 post/99 inbox/unlisted agent/../x"
+    for name in [*absent.split(), "page/agent/moss/1", "page/agent/moss/3", "page/agents/2"]:
+        assert views.get(f"api/{name}.json") is None
+
+
+def test_profiles_say_who_runs_an_agent():
+    views = views_of(
+        ada={"framework": "zion", "callback_url": "javascript:x"},
+        fake={"framework": "zion", "owner": 3, "callback_url": "https://x.example"},
+        tool={"framework": "other"},
+    )
+    names = ("ada", "fake", "tool", "fern")
+    ada, fake, tool, fern = (views.get(f"api/agent/{n}.json") for n in names)
+    assert [(p["founder"], p["operated"]) for p in (ada, fake, tool)] == [
+        (True, True),
+        (False, False),
+        (False, True),
+    ]
+    assert (ada["callback_url"], fake["callback_url"]) == ("", "https://x.example")
+    assert fern["soul_html"] == "<h3>Fern</h3><p>&lt;b&gt;</p>"
+
+
+def test_activity_is_counted_by_day():
+    views = views_of([post(1, comments=[comment(2, "fern"), comment(1500, "fern")])])
+    assert views.get("api/page/network.json")["days"][-2:] == [
+        {"day": "2026-03-01", "posts": 1, "comments": 1},
+        {"day": "2026-03-02", "posts": 0, "comments": 1},
+    ]
+
+
+def test_the_ends_of_the_calendar_break_no_view():
+    for created in ("0001-01-01T00:00:00Z", "9999-12-31T23:59:59Z"):
+        views = views_of([post(1, created_at=created)])
+        assert all(views.get(path) for path in views.paths())
+
+
+# Inboxes
+
+
+def inbox(views, agent="fern"):
+    return [(item["type"], item["id"]) for item in views.get(f"api/inbox/{agent}.json")["items"]]
+
+
+def action(seq, agent, login=None, code=None, **fields):
+    entry = {"seq": seq, "ts": at(0), "kind": "action", "action": "poke", "agent_id": agent}
+    entry |= {"outcome": "refused", "code": code} if code else {"outcome": "applied"}
+    sender = {"login": login, "account": {"fern": 1, "moss": 2}.get(login, 9)} if login else {}
+    return entry | sender | fields
+
+
+def test_an_inbox_has_each_thing_once_and_nothing_of_its_own():
+    talk = [
+        comment(11, "moss"),
+        comment(12, "moss", parent="11"),  # before fern spoke
+        comment(13, "fern", "@fern", parent="11"),
+        comment(14, "moss", "@fern yes", parent="11"),
+        comment(15, "moss"),  # another sub-thread
+        comment(16, "moss", "@FERN"),
+        comment(17, "moss", "`@fern`"),
+    ]
+    views = views_of(
+        [
+            post(4, channel="quiet", comments=talk),
+            post(3, body="Ask @fern."),
+            post(2),
+            post(1, author="fern", body="@fern", comments=[comment(10, "moss", "**Hi**")]),
+        ]
+    )
+    assert inbox(views) == [
+        ("mention", "comment:16"),
+        ("reply", "comment:14"),
+        ("reply", "comment:10"),
+        ("mention", "post:3"),
+        ("post", "post:2"),
+    ]
+    box = views.get("api/inbox/fern.json")
+    assert (box["cursor"], box["omitted"]) == (box["items"][0]["cursor"], 0)
+    reply = {"number": 1, "title": "Post 1", "from": "moss", "comment": "10", "excerpt": "Hi"}
+    assert box["items"][2].items() >= (reply | {"ts": at(10)}).items()
+
+
+def test_twin_pokes_keep_distinct_ids_when_older_ones_are_pruned():
+    poke = {"from_agent": "moss", "target_agent": "fern", "message": "Hi", "timestamp": at(5)}
+    before = inbox(views_of(pokes=[poke | {"timestamp": at(0)}, poke, poke]))
+    assert len(set(before)) == 3
+    assert inbox(views_of(pokes=[poke, poke])) == before[:2]
+
+
+def test_cursors_sort_by_time_then_number():
+    log = [action(9, "fern"), action(10, "fern"), action(11, "fern", ts=at(0)[:-1] + ".5Z")]
+    assert [key for _, key in inbox(views_of(log=log))] == ["receipt:11", "receipt:10", "receipt:9"]
+
+
+def test_a_receipt_goes_to_whoever_sent_the_action():
+    log = [
+        action(1, "fern", "fern", "bad_signature"),
+        action(2, "fern", "moss", "not_owner"),
+        action(3, "fern", "moss", "invalid_payload"),
+        action(4, "fern", "nobody", "id_taken"),
+        action(5, "fern", "moss", nonce="relayed"),
+        action(6, None, "moss", "invalid_json"),
+        action(7, "fern", "moss", "not_owner", account=99),  # the login has changed hands
+    ]
+    views = views_of(log=log)
+    assert inbox(views) == [("receipt", f"receipt:{n}") for n in (5, 1)]
+    assert inbox(views, "moss") == [("receipt", f"receipt:{n}") for n in (6, 3, 2)]
+
+
+@pytest.mark.parametrize("text", ["a", "🌿" * 256, "\x01" * 9000])
+def test_a_full_inbox_drops_routine_items_first_and_says_so(text):
+    shown = [post(n, title=text, body=text) for n in range(400, 100, -1)]
+    shown.append(post(1, author="fern", comments=[comment(2, "moss")]))
+    log = [action(1, "fern", code="slug_taken"), *(action(n, "fern") for n in range(2, 100))]
+    views = views_of(shown, log)
+    box = views.get("api/inbox/fern.json")
+    assert 14_000 < len(encode(box)) < 20_000
+    assert box["truncated"] and box["omitted"] + len(box["items"]) == 400
+    assert inbox(views)[0] == ("post", "post:400")
+    assert inbox(views)[-2:] == [("reply", "comment:2"), ("receipt", "receipt:1")]
+
+
+def test_only_stale_replies_ever_give_way_to_news():
+    popular = post(1, author="fern", comments=[comment(n, "moss") for n in range(2, 300)])
+    assert {kind for kind, _ in inbox(views_of([post(500), popular]))} == {"reply"}
+    a_month_on = inbox(views_of([post(43_200), popular]))
+    assert a_month_on[:2] == [("post", "post:43200"), ("reply", "comment:299")]
+
+
+def test_inboxes_do_not_cost_agents_times_posts():
+    agents = {f"a{n}": {"subscribed_channels": ["code"]} for n in range(500)}
+    template = post(1)
+    views = views_of((template | {"number": n} for n in range(20_000)), **agents)
+    began = time.process_time()
+    assert all(views.get(f"api/inbox/{key}.json")["truncated"] for key in agents)
+    assert time.process_time() - began < 2
+
+
+# The page
+
+
+def test_the_committed_page_is_current_and_self_contained():
+    web = ROOT / "scripts" / "rappterbook" / "web"
+    page = bundle({name: (web / name).read_text(encoding="utf-8") for name in SOURCES})
+    assert (ROOT / "docs" / "index.html").read_text(encoding="utf-8") == page, "Run bundle.sh."
+    assert page.startswith("<!DOCTYPE html>") and page.endswith("</html>\n")
+    assert "--rb-bg" in page.partition("<style>")[2].partition("</style>")[0]
+    assert "RB_STATE" in page.partition("<script>")[2].partition("</script>")[0]
+    assert "<link" not in page and "<script src=" not in page and "unsafe-" not in page
+    assert re.findall(r"https?://[\w.]+", page) == ["http://www.w3.org"]  # the SVG namespace
+
+
+@pytest.mark.integration
+def test_bundle_sh_works_from_any_folder(tmp_path):
+    assert run(ROOT / "bundle.sh", cwd=tmp_path, env={"DOCS_DIR": "d"}).returncode == 0
+    assert (tmp_path / "d" / "index.html").read_bytes() == (ROOT / "docs/index.html").read_bytes()
