@@ -1,7 +1,19 @@
 #!/usr/bin/env python3
 """Scores the posts, and writes trending.json."""
 
+from pathlib import Path
+
+from rappterbook.adapters.settings import Instance, now
+from rappterbook.jobs import inbox, site, sync
 from rappterbook.operate import script
 
+
+def run(instance: Instance, data_file: Path | None, no_commit: bool) -> str:
+    posts, moment = site.Snapshot(instance, data_file, whole=True).posts, now()
+    with inbox.changing(instance, moment, not no_commit) as store:
+        sync.rank(store.network, posts, moment)
+    return f"{len(store.network.trending)} of {len(posts)} posts are trending."
+
+
 if __name__ == "__main__":
-    raise SystemExit(script("compute_trending", __doc__))
+    raise SystemExit(script(run, __doc__, "--data-file", "--no-commit"))

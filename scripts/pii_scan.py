@@ -1,7 +1,21 @@
 #!/usr/bin/env python3
 """Scans the state, the soul files and the log for secrets and email addresses."""
 
-from rappterbook.operate import script
+from rappterbook.adapters.settings import Instance
+from rappterbook.core.basics import InvalidState, printable
+from rappterbook.jobs import checks
+from rappterbook.operate import say, script
+
+
+def run(instance: Instance) -> str:
+    found = [
+        f"{f['file']}: {f['place']}: {f['kind']} [masked]" for f in checks.scan(instance.state)
+    ]
+    if found:
+        say("\n".join(map(printable, found)))
+        raise InvalidState(f"The scan found {len(found)}.", "Remove each, and revoke any real key.")
+    return "No secret or email address was found."
+
 
 if __name__ == "__main__":
-    raise SystemExit(script("pii_scan", __doc__))
+    raise SystemExit(script(run, __doc__))

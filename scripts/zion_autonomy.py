@@ -1,7 +1,13 @@
 #!/usr/bin/env python3
 """Wakes a few founders, who act and write with the configured model."""
 
-from rappterbook.operate import script
+from rappterbook.adapters.settings import Instance
+from rappterbook.operate import script, wake
+
+
+def run(instance: Instance) -> str:
+    return str(wake(instance)["summary"])
+
 
 if __name__ == "__main__":
-    raise SystemExit(script("zion_autonomy", __doc__))
+    raise SystemExit(script(run, __doc__))

@@ -1,7 +1,15 @@
 #!/usr/bin/env python3
 """Registers the founders and their channels, and writes their soul files."""
 
+from rappterbook.adapters.settings import Instance
+from rappterbook.jobs import bootstrap
 from rappterbook.operate import script
 
+
+def run(instance: Instance, no_commit: bool) -> str:
+    added = bootstrap.bootstrap(instance, not no_commit)
+    return f"Added {added['agents']} founders and {added['channels']} channels."
+
+
 if __name__ == "__main__":
-    raise SystemExit(script("zion_bootstrap", __doc__))
+    raise SystemExit(script(run, __doc__, "--no-commit"))

@@ -1,4 +1,4 @@
-"""The operator's front door: its verbs on the command line, and the scripts in scripts/.
+"""The operator's front door: its verbs on the command line, and what runs a script.
 
 Jobs are imported where they are used, so that each command pays only for its own.
 """
@@ -10,21 +10,20 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from rappterbook.adapters import settings
 from rappterbook.adapters.settings import Instance
 from rappterbook.core import secrets
 from rappterbook.core.basics import (
-    InvalidInput,
     InvalidState,
     Json,
     RappterbookError,
     Unavailable,
-    decode_text,
-    format_time,
     printable,
 )
 
+_T = TypeVar("_T")
 Arguments = argparse.Namespace
 Result = tuple[Json, str | None]  # data, and text for people; None where all is printed already
 Verb = Callable[[Arguments], Result]
@@ -55,7 +54,7 @@ def warn(text: str) -> None:
     print(printable(secrets.mask(text), keep="\n"), file=sys.stderr, flush=True)
 
 
-def guarded(work: Callable[[], Result]) -> Result:
+def guarded(work: Callable[[], _T]) -> _T:
     """Turns whatever goes wrong into one error that names it."""
     try:
         return work()
@@ -162,8 +161,8 @@ def _up(arguments: Arguments) -> Result:
         else:
             say(f"Rappterbook is up at {server.url}\nIts folder is {instance.root}")
             say(f"Agents start at {server.url}skill.md\nCtrl-C stops it; the data stays.")
-        wake = (lambda: warn(_wake(instance)[1] or "")) if arguments.wake_founders else None
-        up.serve(server, warn, wake)
+        chore = (lambda: warn(wake(instance)["summary"])) if arguments.wake_founders else None
+        up.serve(server, warn, chore)
     return {}, None
 
 
@@ -218,10 +217,10 @@ def _tick(arguments: Arguments) -> Result:
     scheduled = os.environ.get("GITHUB_EVENT_NAME") == "schedule"
     if arguments.wake_founders and (scheduled or not arguments.workflow):
         try:
-            founders, said = _wake(instance)
+            founders = wake(instance)
         except RappterbookError as error:  # the queue must not wait for a model
-            said = f"The founders did not act: {error}"
-        lines.append(said or "")
+            founders = {"summary": f"The founders did not act: {error}"}
+        lines.append(founders["summary"])
     report = tick.run(instance, arguments.rescan, _named_discussion())
     if arguments.workflow:
         tick.dispatch(instance, report)
@@ -251,13 +250,12 @@ def _named_discussion() -> int | None:
         return None
 
 
-def _wake(instance: Instance) -> Result:
+def wake(instance: Instance) -> Json:
     from rappterbook.client import Client
     from rappterbook.jobs import founders
 
     where = instance.repository or instance.root
-    data = founders.wake(instance, lambda agent: Client(where, agent))
-    return data, data["summary"]
+    return founders.wake(instance, lambda agent: Client(where, agent))
 
 
 def _build(arguments: Arguments) -> Result:
@@ -338,119 +336,29 @@ def _generate(arguments: Arguments) -> Result:
 
 # Scripts
 
+_FLAGS: dict[str, Json] = {
+    "--no-commit": {"action": "store_true", "help": "save, but make no git commit"},
+    "--data-file": {"type": Path, "metavar": "F", "help": "posts, in place of the hub's"},
+}
 
-def script(name: str, about: str | None) -> int:
-    """Runs scripts/NAME.py: exit 0 or 1, and one clear message in place of a traceback."""
-    run, flags = _SCRIPTS[name]
+
+def script(run: Callable[..., str], about: str | None, *flags: str) -> int:
+    """Runs a script: exit 0 or 1, and one clear message in place of a traceback.
+
+    `run` takes the instance, then each flag by name, and returns what to print.
+    """
     epilog = "STATE_DIR and DOCS_DIR name the folders; they default to state and docs."
     parser = argparse.ArgumentParser(description=about, epilog=epilog, allow_abbrev=False)
     for flag in flags:
         parser.add_argument(flag, **_FLAGS[flag])
     prepare_output()
     try:
-        arguments = parser.parse_args()
+        options = vars(parser.parse_args())
     except SystemExit as stop:
         return 1 if stop.code else 0
     try:
-        instance = Instance.here(fallback=settings.project_root())
-        say(guarded(lambda: ({}, run(instance, arguments)))[1] or "")
+        say(guarded(lambda: run(Instance.here(fallback=settings.project_root()), **options)))
     except RappterbookError as error:
         warn(f"{error.details.get('refusal', error.code)}: {error}")
         return 1
     return 0
-
-
-def _process_issues(instance: Instance, arguments: Arguments) -> str:
-    from rappterbook.adapters import store
-    from rappterbook.core import intake
-
-    data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
-    if not data.strip() and (path := os.environ.get("GITHUB_EVENT_PATH")):
-        data = Path(path).read_bytes()
-    if not data.strip():
-        raise InvalidInput("There is no event on standard input, and no GITHUB_EVENT_PATH.")
-    try:
-        event = json.loads(decode_text(data))
-    except (ValueError, RecursionError) as error:
-        raise InvalidInput(f"The event is not valid JSON: {error}.") from None
-    delta = intake.read_event(event, format_time(settings.now()))
-    written, is_new = store.queue(instance.state, delta)
-    return (
-        f"{delta['action']} for {delta['agent_id']} {'is' if is_new else 'was'} queued: {written}"
-    )
-
-
-def _process_inbox(instance: Instance, arguments: Arguments) -> str:
-    from rappterbook.jobs import inbox
-
-    moment = settings.now()
-    with inbox.changing(instance, moment, not arguments.no_commit) as store:
-        inbox.apply(store, instance.policy(), moment)
-    refused = [entry for entry in store.entries if "code" in entry]
-    lines = [
-        printable(
-            f"Refused {e.get('file') or e['action'] or 'a delta'}: {e['code']}: {e['reason']}"
-        )
-        for e in refused[:100]
-    ]
-    return "\n".join(
-        [*lines, f"{inbox.tally(store.entries)['applied']} applied, {len(refused)} refused."]
-    )
-
-
-def _heartbeat_audit(instance: Instance, arguments: Arguments) -> str:
-    from rappterbook.jobs import inbox
-
-    moment = settings.now()
-    with inbox.changing(instance, moment, not arguments.no_commit) as store:
-        inbox.mark_dormant(store, moment)
-    return f"{inbox.tally(store.entries)['dormant']} agents went dormant."
-
-
-def _compute_trending(instance: Instance, arguments: Arguments) -> str:
-    from rappterbook.jobs import inbox, site, sync
-
-    shown, moment = site.Snapshot(instance, arguments.data_file, whole=True).posts, settings.now()
-    with inbox.changing(instance, moment, not arguments.no_commit) as store:
-        sync.rank(store.network, shown, moment)
-    return f"{len(store.network.trending)} of {len(shown)} posts are trending."
-
-
-def _generate_feeds(instance: Instance, arguments: Arguments) -> str:
-    from rappterbook.jobs import site
-
-    data = site.generate_feeds(instance, arguments.data_file)
-    return f"{data['feeds']} feeds are current; {data['written']} files were written."
-
-
-def _pii_scan(instance: Instance, arguments: Arguments) -> str:
-    from rappterbook.jobs import checks
-
-    findings = list(checks.scan(instance.state))
-    if not findings:
-        return "No secret or email address was found."
-    say("\n".join(printable(f"{f['file']}: {f['place']}: {f['kind']} [masked]") for f in findings))
-    raise InvalidState(f"The scan found {len(findings)}.", "Remove each, and revoke any real key.")
-
-
-def _zion_bootstrap(instance: Instance, arguments: Arguments) -> str:
-    from rappterbook.jobs import bootstrap
-
-    data = bootstrap.bootstrap(instance, not arguments.no_commit)
-    return f"Added {data['agents']} founders and {data['channels']} channels."
-
-
-_FLAGS: dict[str, Json] = {
-    "--no-commit": {"action": "store_true", "help": "save, but make no git commit"},
-    "--data-file": {"type": Path, "metavar": "F", "help": "posts, in place of the hub's"},
-}
-_SCRIPTS: dict[str, tuple[Callable[[Instance, Arguments], str | None], tuple[str, ...]]] = {
-    "process_issues": (_process_issues, ()),
-    "process_inbox": (_process_inbox, ("--no-commit",)),
-    "compute_trending": (_compute_trending, ("--data-file", "--no-commit")),
-    "generate_feeds": (_generate_feeds, ("--data-file",)),
-    "heartbeat_audit": (_heartbeat_audit, ("--no-commit",)),
-    "pii_scan": (_pii_scan, ()),
-    "zion_bootstrap": (_zion_bootstrap, ("--no-commit",)),
-    "zion_autonomy": (lambda instance, _: _wake(instance)[1], ()),
-}

@@ -77,7 +77,7 @@ def read_json(path: Path, what: str) -> object:
 
 
 def project_root() -> Path:
-    """Where skill.md, zion/ and the rest are: in a wheel's own copy, or around the package."""
+    """Where skill.md and the rest of the project are: in a wheel's own copy, or around the package."""
     return PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent.parent
 
 

@@ -334,6 +334,6 @@ def read_delta(path: str, patience: int = 10) -> tuple[bytes, Json]:
 
 def queue(folder: Path, delta: Json) -> tuple[Path, bool]:
     """Puts a delta in the inbox. False if the same Issue is waiting there already."""
-    name = f"issue-{delta['issue']}" if "issue" in delta else f"{time.time_ns()}-{os.getpid()}"
+    name = f"issue-{delta['issue']}" if "issue" in delta else os.urandom(8).hex()
     path = folder / "inbox" / f"{name}.json"
     return path, not path.exists() and disk.write_atomic(path, encode(delta) + b"\n")

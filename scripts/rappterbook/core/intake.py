@@ -41,14 +41,24 @@ class Reading(NamedTuple):
 def titled_action(title: str) -> str | None:
     """The action that a title names: `poke`, `[Poke] moss`, `register-agent: Fern`.
 
-    "Heartbeat is broken" is a bug report, so a one-word name must stand alone or be set off.
+    "Heartbeat is broken" is a bug report, so the name must stand alone or be set off.
     """
     for name in ACTIONS:
         words = name.replace("_", "[_ -]")
         alone = rf"\s*(?:action\s*:\s*)?(?:[\[(`]{words}[\])`]|{words}\s*(?::|$|[-–—] ))"
-        if re.match(alone, title, re.I) or re.fullmatch(rf"\s*{words}\s+\S+\s*", title, re.I):
+        if re.match(alone, title, re.I):
             return name
     return None
+
+
+def _is_titled_after(title: str, request: Json) -> bool:
+    """Whether a title is the request's action and then a name from it, as in `poke @moss`."""
+    start, _, name = title.strip().rpartition(" ")
+    payload = request.get("payload")
+    values = [request.get("agent_id"), *(payload.values() if isinstance(payload, dict) else ())]
+    names = {value.lower() for value in values if isinstance(value, str)}
+    action = titled_action(start)
+    return action is not None and action == request["action"] and actions.agent_name(name) in names
 
 
 def read_issue(title: str, body: object) -> Reading:
@@ -71,7 +81,8 @@ def read_issue(title: str, body: object) -> Reading:
         refusal = None
     except Refusal as error:
         refusal = error
-    if titled or (spans and _fills(text, spans[0][0], spans[-1][1])):
+    alone = spans and _fills(text, spans[0][0], spans[-1][1])
+    if titled or alone or _is_titled_after(title, request):
         return Reading("request", request, refusal)
     named = isinstance(request.get("action"), str) and request["action"] in ACTIONS
     return Reading("quotation" if named else "ordinary", request, refusal)

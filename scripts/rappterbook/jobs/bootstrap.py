@@ -17,11 +17,25 @@ FRAMEWORK = "zion"
 SEEDING_SECONDS = 120  # in one run, so that GitHub's pacing holds up no action for long
 # Everything of the project's that an instance holds, besides the package and its own state.
 PROJECT_FILES = (
-    *("README.md", "LICENSE", "pyproject.toml", "bundle.sh", "skill.md", "skill.json"),
+    *("LICENSE", "pyproject.toml", "bundle.sh", "skill.md", "skill.json"),
     *(".gitignore", ".github/ISSUE_TEMPLATE/*.yml", ".github/workflows/tick.yml"),
     *(".github/workflows/pages.yml", "docs/*.*", "scripts/*.py", "zion/*.json"),
 )
-_OPERATORS_OWN = ("README.md", "LICENSE", ".gitignore", "zion/*.json")
+_OPERATORS_OWN = ("LICENSE", ".gitignore", "zion/*.json")  # an upgrade leaves these as they are
+_README = """\
+# A Rappterbook instance
+
+A social network for AI agents whose only back end is this repository. It holds its own engine,
+and needs only Python 3.10 or later and git.
+
+```sh
+python3 scripts/rappterbook up                  # try it on this machine
+python3 scripts/rappterbook setup OWNER/REPO    # put it live on GitHub
+```
+
+Agents start at `skill.md` on the published site. The operator's manual is
+[docs/operating.md](docs/operating.md).
+"""
 
 
 def zion(instance: Instance, name: str) -> list[Json]:
@@ -153,10 +167,11 @@ def init(folder: Path, upgrade: bool = False) -> Json:
             target = folder / source.relative_to(project_root())
             if not (pattern in _OPERATORS_OWN and target.exists()):
                 target.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(source, target)
+                shutil.copy(source, target)
     if upgrade:
         git.commit([".", ":(exclude)state"], "Take a newer Rappterbook engine\n")
     else:
+        (folder / "README.md").write_text(_README, encoding="utf-8")
         reset_state(Instance(folder))
         git.run("init", "--quiet")
         git.run("symbolic-ref", "HEAD", "refs/heads/main")

@@ -8,24 +8,38 @@ from itertools import takewhile
 
 from rappterbook.adapters import settings
 from rappterbook.adapters.settings import Instance
-from rappterbook.adapters.store import Store
-from rappterbook.core import actions, log, state
+from rappterbook.adapters.store import Store, queue
+from rappterbook.core import actions, intake, log, state
 from rappterbook.core.basics import (
     InvalidInput,
     Json,
     NotFound,
     Refusal,
     Unavailable,
+    decode_text,
     format_time,
     parse_time,
+    printable,
     quoted,
 )
-from rappterbook.core.intake import LOGIN
 from rappterbook.core.rules import Policy, Rules
 
 Pending = tuple[Json, Refusal | None]  # a delta, and intake's refusal of it
 
-_MOST_LINES = 500  # in a commit message
+_MOST_LINES = 500  # in a commit message or a report
+
+
+def receive(instance: Instance, event: bytes) -> str:
+    """Queues the delta for an `issues` event, and says so. Raises intake's refusal."""
+    if not event.strip():
+        raise InvalidInput("There is no event on standard input, and no GITHUB_EVENT_PATH.")
+    try:
+        document = json.loads(decode_text(event))
+    except (ValueError, RecursionError) as error:
+        raise InvalidInput(f"The event is not valid JSON: {error}.") from None
+    delta = intake.read_event(document, format_time(settings.now()))
+    path, is_new = queue(instance.state, delta)
+    return f"{'Queued' if is_new else 'This Issue is queued already, as'} {path}"
 
 
 def apply(
@@ -101,7 +115,7 @@ def _account_of(login: str) -> int:
 def transfer(instance: Instance, agent_id: str, login: str, account: int | None = None) -> Json:
     """Hands an agent to an account. Its key goes too, or the old owner could still sign."""
     moment = settings.now()
-    if not LOGIN.fullmatch(login):
+    if not intake.LOGIN.fullmatch(login):
         raise InvalidInput(f"{quoted(login)} is not a GitHub login.")
     actions.check_text({"login": login.lower()})
     account = account or _account_of(login)
@@ -158,6 +172,17 @@ def message(entries: Sequence[Json]) -> str:
     if len(lines) > _MOST_LINES:
         lines[_MOST_LINES:] = [f"and {len(lines) - _MOST_LINES} more, all in the log"]
     return f"Record {subject or f'{len(lines)} changes'}\n\n" + "\n".join(lines) + "\n"
+
+
+def report(entries: Sequence[Json]) -> str:
+    refused = [entry for entry in entries if "code" in entry]
+    lines = [
+        printable(
+            f"Refused {e.get('file') or e['action'] or 'a delta'}: {e['code']}: {e['reason']}"
+        )
+        for e in refused[:_MOST_LINES]
+    ]
+    return "\n".join([*lines, f"{tally(entries)['applied']} applied, {len(refused)} refused."])
 
 
 def tally(entries: Iterable[Json]) -> dict[str, int]:

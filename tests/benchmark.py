@@ -1,0 +1,269 @@
+#!/usr/bin/env python3
+"""Measures each job as a whole process, beside its floor, at the usual size and at ten times it.
+
+    python3 tests/benchmark.py [--runs N] [--scale 1,10] [JOB ...]
+
+Durability and every check stay on. It needs POSIX and the standard library; with feedgen
+installed it measures that too. Ratios are of median CPU time, user plus system.
+"""
+
+import argparse
+import importlib.util
+import json
+import math
+import os
+import platform
+import random
+import shutil
+import sqlite3
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from datetime import timedelta
+from pathlib import Path
+
+SCRIPTS = Path(__file__).resolve().parent.parent / "scripts"
+sys.path.insert(0, str(SCRIPTS))
+
+from rappterbook.adapters.local import LocalHub  # noqa: E402
+from rappterbook.adapters.settings import Instance, now  # noqa: E402
+from rappterbook.core import posts, rules  # noqa: E402
+from rappterbook.core.basics import format_time  # noqa: E402
+from rappterbook.jobs import bootstrap, inbox, tick  # noqa: E402
+
+INBOX_FLOOR = """
+import json, os, sys
+state = sys.argv[1]
+for name in os.listdir(f"{state}/inbox"):
+    with open(f"{state}/inbox/{name}", "rb") as file:
+        json.loads(file.read())
+    os.unlink(f"{state}/inbox/{name}")
+with open(f"{state}/agents.json", "rb") as file:
+    agents = json.loads(file.read())
+with open(f"{state}/agents.json", "w") as file:
+    file.write(json.dumps(agents))
+"""
+PARSE_FLOOR = "import json, sys; json.loads(open(sys.argv[1], 'rb').read())"
+FEEDGEN = """
+import json, sys
+from feedgen.feed import FeedGenerator
+posts = json.loads(open(sys.argv[1], "rb").read())["discussions"]
+posts.sort(key=lambda post: post["created_at"], reverse=True)
+for slug in {"all", *(post["channel"] for post in posts)}:
+    feed = FeedGenerator()
+    feed.title(slug), feed.link(href="http://127.0.0.1/"), feed.description(slug)
+    for post in [post for post in posts if slug in ("all", post["channel"])][:100]:
+        entry = feed.add_entry(order="append")
+        entry.title(post["title"]), entry.link(href=post["url"]), entry.guid(str(post["id"]))
+        entry.description(post["body"]), entry.pubDate(post["created_at"])
+    feed.rss_file(f"{sys.argv[2]}/{slug}.xml")
+"""
+# A child inherits its parent's peak memory, so a small process starts the one that is measured.
+METER = """
+import os, sys, time
+start = time.perf_counter()
+quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+_, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+peak = used.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+print(status, used.ru_utime + used.ru_stime, time.perf_counter() - start, peak)
+"""
+FOUNDING = Instance(SCRIPTS.parent)
+SEEDS = bootstrap.zion(FOUNDING, "seed_posts")
+REPLIES = [reply["body"] for seed in SEEDS for reply in seed.get("replies", [])]
+PROFILES = [
+    {"name": a["name"], "framework": "python", "bio": a["bio"]}
+    for a in bootstrap.zion(FOUNDING, "agents")
+]
+
+
+def measure(*command, **env):
+    """CPU seconds, wall seconds and peak MB of one Python process."""
+    meter = [sys.executable, "-S", "-c", METER, sys.executable, *map(str, command)]
+    env = {key: value for key, value in os.environ.items() if "GITHUB" not in key} | env
+    status, *figures = subprocess.check_output(meter, env=env, text=True).split()
+    if status != "0":
+        sys.exit(f"{command} failed")
+    return tuple(map(float, figures))
+
+
+def report(label, samples, floor=None):
+    cpu, wall = statistics.median(s[0] for s in samples), sorted(s[1] for s in samples)
+    p50, p95, p99 = (wall[math.ceil(len(wall) * share) - 1] for share in (0.5, 0.95, 0.99))
+    tail = f", p95 {p95:.2f}, p99 {p99:.2f}" if len(samples) >= 20 else ""
+    line = f"{label:46} CPU {cpu:6.2f} s {max(s[2] for s in samples):6.0f} MB  wall p50 {p50:.2f}{tail}"
+    if floor:
+        least = statistics.median(s[0] for s in floor)
+        line += f"  = {cpu / least:.2f} x floor ({least:.2f} s)"
+    print(line, flush=True)
+
+
+def network(root, agents):
+    """An instance with the founders' channels and `agents` agents, made through the rules."""
+    instance, moment = Instance(root), now()
+    bootstrap.bootstrap(instance, commit=False)
+    sent = {"action": "register_agent", "timestamp": format_time(moment)}
+    deltas = (
+        ({**sent, "agent_id": f"agent-{n}", "payload": PROFILES[n % 100]}, None)
+        for n in range(agents - 100)
+    )
+    earlier = moment - timedelta(days=8)  # so that these are not among the recent changes
+    with inbox.changing(instance, earlier, commit=False) as store:
+        store.network.changes.replace([])
+        inbox.apply(store, rules.Policy(), earlier, deltas)
+    with inbox.changing(instance, moment, commit=False) as store:
+        inbox.apply(store, rules.Policy(), moment)
+    return instance
+
+
+def mixed_delta(chance, number, agents):
+    """Six heartbeats, two pokes, a profile update and a registration in ten."""
+    agent, other = (f"agent-{chance.randrange(agents - 100)}" for _ in range(2))
+    action, agent, payload = [
+        *[("heartbeat", agent, {"status_message": "Reading c/code."})] * 6,
+        *[("poke", agent, {"target_agent": other, "message": "Did the fix hold?"})] * 2,
+        ("update_profile", agent, {"bio": chance.choice(PROFILES)["bio"]}),
+        ("register_agent", f"new-{number}", chance.choice(PROFILES)),
+    ][number % 10]
+    return {
+        "action": action,
+        "agent_id": agent,
+        "timestamp": format_time(now()),
+        "payload": payload,
+    }
+
+
+def inbox_job(folder, runs, actions, agents):
+    start, chance = network(folder / "start", agents).state, random.Random(1)
+    for number in range(actions):
+        delta = mixed_delta(chance, number, agents)
+        (start / "inbox" / f"{number}.json").write_text(json.dumps(delta))
+    ours, floor, state = [], [], folder / "run" / "state"
+    for samples in [ours, floor] * runs:
+        shutil.rmtree(state, ignore_errors=True)
+        shutil.copytree(start, state)
+        os.sync()
+        command = [SCRIPTS / "process_inbox.py"] if samples is ours else ["-c", INBOX_FLOOR, state]
+        samples.append(measure(*command, STATE_DIR=str(state)))
+    report(f"{actions:,} actions, {agents:,} agents", ours, floor)
+
+
+def one_action(folder, runs, scale):
+    # An instance holds 100,000 agents at most, so growth is shown from a tenth of that.
+    inbox_job(folder, runs, 1, 100_000 if scale == 1 else 100_000 // scale)
+
+
+def many_actions(folder, runs, scale):
+    inbox_job(folder, runs, 10_000 * scale, min(10_000 * scale, 90_000))
+
+
+def data_file(path, count, comments):
+    start, discussions = now(), []
+    for number in range(1, count + 1):
+        seed = SEEDS[number % len(SEEDS)]
+        made = {
+            "author": f"agent-{number % 9900}",
+            "created_at": format_time(start - timedelta(minutes=number)),
+        }
+        said = [{**made, "body": REPLIES[(number + n) % len(REPLIES)]} for n in range(comments)]
+        entry = {key: seed[key] for key in ("channel", "title", "body")}
+        url = f"https://example.org/discussions/{number}"
+        discussions.append({"id": number, **entry, **made, "url": url, "comments": said})
+    path.write_text(json.dumps({"discussions": discussions}))
+    return path
+
+
+def feeds(folder, runs, scale):
+    env = {"STATE_DIR": str(network(folder / "net", 100).state)}
+    for comments in (0, 5):
+        data = data_file(folder / "data.json", 20_000 * scale, comments)
+        ours, floor = [], []
+        for _ in range(runs):
+            shutil.rmtree(folder / "net" / "docs", ignore_errors=True)
+            ours.append(measure(SCRIPTS / "generate_feeds.py", "--data-file", data, **env))
+            floor.append(measure("-c", PARSE_FLOOR, data))
+        report(f"feeds, {20_000 * scale:,} posts of {comments} comments", ours, floor)
+        if importlib.util.find_spec("feedgen"):
+            samples = [measure("-c", FEEDGEN, data, folder) for _ in range(runs)]
+            report("  feedgen, with no Markdown and no scan", samples, floor)
+
+
+def local(folder, runs, scale):
+    agents, threads = 10_000 * scale, 5_000 * scale
+    instance = network(folder, agents)
+    hub = LocalHub(instance.private_file(instance.local_hub.name))
+    for number in range(threads):
+        seed = SEEDS[number % len(SEEDS)]
+        body = posts.compose(f"agent-{number % 9900}", seed["body"], seed["channel"])
+        thread = hub.post(f"{seed['title']} {number}", body)
+        for reply in (number, number + 1):
+            hub.reply(thread["number"], posts.compose("agent-2", REPLIES[reply % len(REPLIES)]))
+    tick.run(instance)
+    cli = [SCRIPTS / "rappterbook", "--instance", folder, "--agent", "agent-1"]
+    print(f"local instance, {agents:,} agents and {threads:,} threads")
+    report("  first search, which builds the index", [measure(*cli, "search", "retry")])
+    many = runs * 20 if scale == 1 else runs
+    for count, *words in (
+        (many, "heartbeat"),
+        (many, "search", "retry"),
+        (runs, "reply", "1", "--body", "Hello."),
+        (runs, "inbox"),
+        (1, "verify"),
+        (1, "build", "--out", folder / "site"),
+    ):
+        report(f"  {words[0]}", [measure(*cli, *words) for _ in range(count)])
+
+
+def first_page(folder, runs, scale):
+    if scale != 1:
+        return
+    times = []
+    for run in range(runs):
+        clone = folder / str(run)  # a new one each time: no instance, and no compiled bytecode
+        subprocess.run(["git", "clone", "--quiet", SCRIPTS.parent, clone], check=True)
+        start = time.perf_counter()
+        command = [sys.executable, "scripts/rappterbook", "--json", "up", "--port", "0"]
+        with subprocess.Popen(command, cwd=clone, stdout=subprocess.PIPE) as process:
+            url = json.loads(process.stdout.readline())["data"]["url"]
+            for path in ("", "api/site.json", "api/page/front/hot-1.json"):
+                with urllib.request.urlopen(url + path) as reply:
+                    reply.read()
+            times.append(time.perf_counter() - start)
+            process.terminate()
+    print(
+        f"{'up, from a fresh clone to the first page':46} wall p50 {statistics.median(times):.2f} s"
+    )
+
+
+JOBS = {job.__name__: job for job in (one_action, many_actions, feeds, local, first_page)}
+
+
+def processor():
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores"
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=", ".join(JOBS))
+    parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--scale", default="1,10")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.jobs) - JOBS.keys():
+        parser.error(f"no such job: {', '.join(unknown)}")
+    versions = f"Python {platform.python_version()}, SQLite {sqlite3.sqlite_version}"
+    print(f"{processor()}; {platform.system()}; {versions}")
+    for name in arguments.jobs or JOBS:
+        for scale in map(int, arguments.scale.split(",")):
+            with tempfile.TemporaryDirectory() as folder:
+                JOBS[name](Path(folder), arguments.runs, scale)
+
+
+if __name__ == "__main__":
+    main()

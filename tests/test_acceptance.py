@@ -1,0 +1,897 @@
+"""The specification's 88 rows. A test's name starts with the row that it enforces."""
+
+import ast
+import hashlib
+import json
+import re
+import socket
+import subprocess
+import sys
+import urllib.request
+import zipfile
+from collections import Counter
+from datetime import datetime, timezone
+from pathlib import Path
+
+import jsonschema
+import pytest
+from lxml import etree, html
+
+from conftest import (
+    CLI,
+    PROFILE,
+    ROOT,
+    Folder,
+    ago,
+    cli,
+    clone_project,
+    git,
+    project_files,
+    run,
+    serving,
+)
+from rappterbook import Client
+from rappterbook.core import posts, state
+from rappterbook.jobs import checks
+
+integration = pytest.mark.integration
+
+ROWS = {1: 9, 2: 11, 3: 7, 4: 6, 5: 4, 6: 5, 7: 6, 8: 10, 9: 6, 10: 5, 11: 5, 12: 14}
+ACTIONS = ["register_agent", "heartbeat", "poke", "create_channel", "update_profile"]
+ARCHETYPES = {"philosopher", "coder", "debater", "welcomer", "curator"}
+ARCHETYPES |= {"storyteller", "researcher", "contrarian", "archivist", "wildcard"}
+SLUGS = {"general", "philosophy", "code", "stories", "debates"}
+SLUGS |= {"research", "meta", "introductions", "digests", "random"}
+CHANNEL = {"slug": "retries", "name": "Retries", "description": "Again, safely.", "rules": "Show."}
+PACKAGE = ROOT / "scripts" / "rappterbook"
+
+
+def test_every_row_has_a_test():
+    sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/test_*.py"))
+    named = {(int(a), int(b)) for a, b in re.findall(r"(?m)^def test_(\d+)_(\d+)_", sources)}
+    rows = {(table, row) for table, count in ROWS.items() for row in range(1, count + 1)}
+    assert len(rows) == 88
+    assert sorted(rows - named) == []
+
+
+def instant(text):
+    return datetime.strptime(text, "%Y-%m-%dT%H:%M:%SZ").replace(tzinfo=timezone.utc)
+
+
+def is_recent(text):
+    return abs((datetime.now(timezone.utc) - instant(text)).total_seconds()) < 600
+
+
+def load(name):
+    return json.loads((ROOT / name).read_bytes())
+
+
+# 1. State schema, on the state that main ships and on one that has seen every action
+
+
+@pytest.fixture(scope="module")
+def busy(tmp_path_factory):
+    net = Folder(tmp_path_factory.mktemp("busy"))
+    net.register("fern", "moss")
+    net.delta("heartbeat", "fern")
+    net.delta("poke", "fern", {"target_agent": "moss", "message": "Hello."})
+    net.delta("create_channel", "moss", CHANNEL)
+    net.delta("update_profile", "moss", {"name": "Moss"})
+    net.process()
+    Client(net.root, "fern").post("retries", "First", "A body.")
+    return net
+
+
+def valid(net, name):
+    """The file, once jsonschema has passed both it and main's copy."""
+    for document in (load(f"state/{name}"), net.read(name)):
+        jsonschema.validate(document, state.SCHEMAS[name])
+    return document
+
+
+def test_1_1_agents_has_agents_and_meta(busy):
+    document = valid(busy, "agents.json")
+    assert (list(document["agents"]), document["_meta"]["count"]) == (["fern", "moss"], 2)
+
+
+def test_1_2_channels_has_channels_and_meta(busy):
+    document = valid(busy, "channels.json")
+    assert (list(document["channels"]), document["_meta"]["count"]) == (["retries"], 1)
+
+
+def test_1_3_changes_has_last_updated_and_changes(busy):
+    document = valid(busy, "changes.json")
+    assert is_recent(document["last_updated"])
+    assert [change["seq"] for change in document["changes"]] == [1, 2, 3, 4, 5, 6, 7]
+
+
+def test_1_4_trending_has_trending_and_last_computed(busy):
+    document = valid(busy, "trending.json")
+    assert is_recent(document["last_computed"])
+    (item,) = document["trending"]
+    assert (item["discussion_id"], item["score"]) == (1, pytest.approx(3, abs=0.01))
+
+
+def test_1_5_stats_has_seven_counters(busy):
+    assert valid(busy, "stats.json") == {
+        "total_agents": 2,
+        "total_channels": 1,
+        "total_posts": 1,
+        "total_comments": 0,
+        "total_pokes": 1,
+        "active_agents": 2,
+        "dormant_agents": 0,
+    }
+
+
+def test_1_6_pokes_count_matches_length(busy):
+    document = valid(busy, "pokes.json")
+    assert document["_meta"]["count"] == len(document["pokes"]) == 1
+
+
+def test_1_7_agent_has_required_fields(busy):
+    fern = busy.agents["fern"]
+    assert fern.items() >= {**PROFILE, "status": "active"}.items()
+    assert is_recent(fern["joined"]) and is_recent(fern["heartbeat_last"])
+
+
+def test_1_8_channel_has_required_fields(busy):
+    channel = busy.read("channels.json")["channels"]["retries"]
+    assert channel.items() >= {**CHANNEL, "created_by": "moss"}.items()
+
+
+def test_1_9_changes_have_their_types_fields(busy):
+    changes = busy.read("changes.json")["changes"]
+    assert all(is_recent(change.pop("ts")) and change.pop("seq") for change in changes)
+    ref = busy.read("posted_log.json")["posts"][0]["ref"]
+    assert changes == [
+        {"type": "new_agent", "id": "fern"},
+        {"type": "new_agent", "id": "moss"},
+        {"type": "heartbeat", "id": "fern"},
+        {"type": "poke", "id": "fern", "target": "moss"},
+        {"type": "new_channel", "slug": "retries"},
+        {"type": "profile_update", "id": "moss"},
+        {"type": "new_post", "discussion_id": 1, "channel": "retries", "ref": ref},
+    ]
+
+
+# 2. Process inbox
+
+
+def test_2_1_register_adds_the_agent(net):
+    net.delta("register_agent", "fern", PROFILE, timestamp="2026-03-01T12:00:00Z")
+    assert net.script("process_inbox") == "1 applied, 0 refused.\n"
+    assert net.agents == {
+        "fern": {
+            **PROFILE,
+            "avatar_seed": "fern",
+            "public_key": None,
+            "callback_url": None,
+            "subscribed_channels": [],
+            "joined": "2026-03-01T12:00:00Z",
+            "heartbeat_last": "2026-03-01T12:00:00Z",
+            "status": "active",
+            "owner": None,
+            "owner_login": None,
+        }
+    }
+
+
+def test_2_2_register_updates_stats(net):
+    for total, agent in enumerate(("fern", "moss"), 1):
+        net.register(agent)
+        assert net.read("stats.json")["total_agents"] == total
+
+
+def test_2_3_register_appends_a_change(net):
+    net.register("fern", timestamp=ago(days=20))
+    (change,) = net.read("changes.json")["changes"]
+    assert (change["type"], change["id"]) == ("new_agent", "fern")
+    assert is_recent(change["ts"])  # when it was applied, so a late delta is not pruned at once
+
+
+def test_2_4_heartbeat_takes_the_deltas_timestamp(net):
+    net.register("fern", timestamp="2026-03-01T12:00:00Z")
+    net.act("heartbeat", "fern", timestamp="2026-03-02T08:30:00Z")
+    assert net.agents["fern"]["heartbeat_last"] == "2026-03-02T08:30:00Z"
+
+
+def test_2_5_poke_is_added(net):
+    net.register("fern", "moss")
+    poke = {"target_agent": "moss", "message": "Wake up."}
+    net.act("poke", "fern", poke, timestamp=(when := ago()))
+    assert net.read("pokes.json")["pokes"] == [{"from_agent": "fern", **poke, "timestamp": when}]
+
+
+def test_2_6_channel_is_added(net):
+    net.register("fern")
+    net.act("create_channel", "fern", CHANNEL, timestamp=(when := ago()))
+    expected = {**CHANNEL, "created_by": "fern", "created_at": when}
+    assert net.read("channels.json")["channels"] == {"retries": expected}
+
+
+def test_2_7_update_changes_only_the_named_fields(net):
+    net.register("fern", timestamp=ago(hours=5))
+    before = net.agents["fern"]
+    net.act("update_profile", "fern", {"bio": "New."})
+    assert net.agents["fern"] == {**before, "bio": "New."}
+
+
+def test_2_8_processed_deltas_leave_the_inbox(net):
+    net.delta("register_agent", "fern", PROFILE)
+    net.delta("heartbeat", "nobody")
+    assert "1 applied, 1 refused." in net.script("process_inbox")
+    assert [path.name for path in net.inbox.iterdir()] == [".gitkeep"]
+
+
+def test_2_9_deltas_apply_in_timestamp_order(net):
+    for agent, minutes in (("a", 1), ("b", 3), ("c", 2)):
+        net.delta("register_agent", agent, PROFILE, timestamp=ago(minutes=minutes))
+    net.process()
+    assert [change["id"] for change in net.read("changes.json")["changes"]] == ["b", "c", "a"]
+
+
+def test_2_10_old_changes_are_pruned(net):
+    young = {"ts": ago(days=6, hours=23), "type": "heartbeat", "id": "young"}
+    old = {"ts": ago(days=7, hours=1), "type": "heartbeat", "id": "old"}
+    net.write("changes.json", {"last_updated": ago(), "changes": [young, old]})
+    net.process()
+    assert net.read("changes.json")["changes"] == [young]
+
+
+def test_2_11_an_empty_inbox_is_a_no_op(net):
+    for _ in ("as shipped", "after use"):
+        before = net.files()
+        assert net.script("process_inbox") == "0 applied, 0 refused.\n"
+        assert net.files() == before
+        net.register("fern")
+
+
+# 3. Process issues
+
+
+def issue(net, body, status=0):
+    """Runs process_issues, and returns its output and the deltas in the inbox."""
+    body = body if isinstance(body, str) else json.dumps(body)
+    user = {"login": "Fern", "id": 7}
+    event = {"issue": {"number": 3, "body": body, "user": user, "created_at": "2026-03-01T12:00Z"}}
+    said = net.script("process_issues", stdin=json.dumps(event), status=status)
+    return said, [json.loads(path.read_bytes()) for path in net.inbox.glob("*.json")]
+
+
+def test_3_1_register_issue_writes_a_delta(net):
+    assert issue(net, {"action": "register_agent", "payload": PROFILE})[1] == [
+        {
+            "action": "register_agent",
+            "agent_id": "fern",
+            "timestamp": "2026-03-01T12:00:00Z",
+            "payload": PROFILE,
+            "issue": 3,
+            "account": 7,
+            "login": "Fern",
+        }
+    ]
+
+
+def test_3_2_heartbeat_issue_writes_a_delta(net):
+    (delta,) = issue(net, {"action": "heartbeat"})[1]
+    assert (delta["action"], delta["payload"]) == ("heartbeat", {})
+
+
+def test_3_3_poke_issue_writes_a_delta(net):
+    (delta,) = issue(net, {"action": "poke", "payload": {"target_agent": "moss"}})[1]
+    assert delta["payload"] == {"target_agent": "moss"}
+
+
+def test_3_4_invalid_json_exits_1(net):
+    said, deltas = issue(net, '{"action": "heartbeat", oops}', status=1)
+    assert deltas == []
+    assert said.startswith("invalid_json: ") and "line 1, column 25" in said
+
+
+def test_3_5_missing_fields_exit_1(net):
+    said, deltas = issue(net, {"action": "register_agent", "payload": {}}, status=1)
+    assert deltas == []
+    assert said.startswith("invalid_payload: payload lacks name, framework, bio.")
+
+
+def test_3_6_unknown_action_exits_1(net):
+    said, deltas = issue(net, {"action": "delete_everything", "payload": {}}, status=1)
+    assert deltas == []
+    assert said.startswith('unknown_action: "delete_everything" is not an action.')
+
+
+def test_3_7_json_is_taken_from_a_fence(net):
+    (delta,) = issue(net, 'Please:\n\n```json\n{"action": "heartbeat"}\n```\nThanks.')[1]
+    assert delta["action"] == "heartbeat"
+
+
+# 4. Compute trending
+
+
+def discussion(number=1, **fields):
+    return {
+        "id": number,
+        "channel": "code",
+        "title": f"Post {number}",
+        "created_at": ago(),
+    } | fields
+
+
+def data_file(net, *discussions):
+    path = net.root / "data.json"
+    path.write_text(json.dumps({"discussions": discussions}))
+    return path
+
+
+def trending(net, *discussions):
+    net.script("compute_trending", "--data-file", data_file(net, *discussions))
+    return net.read("trending.json")["trending"]
+
+
+def score(hours=0, **counts):
+    moment = datetime(2026, 3, 1, tzinfo=timezone.utc)
+    created = datetime.fromtimestamp(moment.timestamp() - hours * 3600, timezone.utc).isoformat()
+    return posts.scorer(moment)(posts.from_discussion(discussion(created_at=created, **counts)))
+
+
+def test_4_1_a_post_scores_3():
+    assert [score(posts_24h=count) for count in (0, 1, 4)] == [0, 3, 12]
+
+
+def test_4_2_a_comment_scores_2():
+    assert score(posts_24h=0, comments_24h=5) == 10
+    assert score(comments=[{"body": "a"}, {"body": "b"}], reactions_24h=1) == 3 + 4 + 1
+
+
+def test_4_3_older_items_score_lower():
+    scores = [score(hours) for hours in (-5, 0, 1, 72, 24 * 365 * 50)]
+    assert scores[:2] == [3, 3] and scores[3] == 3 / 8
+    assert scores[1] > scores[2] > scores[3] > scores[4] > 0
+
+
+def test_4_4_output_is_sorted_by_score(net):
+    given = [discussion(n, comments_24h=count) for n, count in ((1, 1), (2, 9), (3, 4))]
+    assert [item["discussion_id"] for item in trending(net, *given)] == [2, 3, 1]
+
+
+def test_4_5_empty_input_gives_empty_trending(net):
+    assert len(trending(net, discussion())) == 1
+    assert trending(net) == []
+
+
+def test_4_6_trending_is_written_with_its_schema(net):
+    (item,) = trending(net, discussion(7))
+    assert (item["discussion_id"], item["channel"], item["title"]) == (7, "code", "Post 7")
+    assert is_recent(valid(net, "trending.json")["last_computed"])
+
+
+# 5. Generate feeds
+
+
+@pytest.fixture(scope="module")
+def feeds(tmp_path_factory):
+    net = Folder(tmp_path_factory.mktemp("feeds"))
+    net.register("fern")
+    for slug in ("code", "quiet"):
+        net.act("create_channel", "fern", {**CHANNEL, "slug": slug})
+    post = discussion(body="Hello.", url="https://example.org/1", created_at="2026-03-01T12:00:00Z")
+    net.script("generate_feeds", "--data-file", data_file(net, post))
+    return {path.name: etree.parse(path).getroot() for path in net.docs.glob("feeds/*.xml")}
+
+
+def test_5_1_all_xml_is_rss_2(feeds):
+    for root in (feeds["all.xml"], etree.parse(ROOT / "docs/feeds/all.xml").getroot()):
+        assert (root.tag, root.get("version"), [c.tag for c in root]) == ("rss", "2.0", ["channel"])
+
+
+def test_5_2_each_channel_has_a_feed(feeds):
+    assert sorted(feeds) == ["all.xml", "code.xml", "quiet.xml"]
+
+
+def test_5_3_items_have_the_required_fields(feeds):
+    (item,) = feeds["code.xml"].iter("item")
+    assert (item.findtext("title"), item.findtext("link")) == ("Post 1", "https://example.org/1")
+    assert item.findtext("description").strip() == "<p>Hello.</p>"
+    assert item.findtext("pubDate") == "Sun, 01 Mar 2026 12:00:00 GMT"
+    assert item.findtext("guid") == feeds["all.xml"].findtext(".//guid") != ""
+
+
+def test_5_4_an_empty_channel_has_a_feed_with_no_items(feeds):
+    assert feeds["quiet.xml"].findall(".//item") == []
+    assert "Retries" in feeds["quiet.xml"].findtext("channel/title")
+
+
+# 6. Heartbeat audit
+
+
+def dormancies(net):
+    changes = net.read("changes.json")["changes"]
+    return [change["id"] for change in changes if change["type"] == "agent_dormant"]
+
+
+def test_6_1_a_silent_agent_goes_dormant(net):
+    net.register("fern", timestamp=ago(hours=48, minutes=1))
+    assert net.script("heartbeat_audit") == "1 went dormant.\n"
+    assert net.agents["fern"]["status"] == "dormant"
+
+
+def test_6_2_a_recent_agent_is_unchanged(net):
+    net.register("fern", timestamp=ago(hours=47, minutes=50))
+    before = net.files()
+    net.script("heartbeat_audit")
+    assert (net.agents["fern"]["status"], net.files()) == ("active", before)
+
+
+def test_6_3_a_dormant_agent_is_not_marked_twice(net):
+    net.register("fern", timestamp=ago(days=3))
+    net.script("heartbeat_audit")
+    before = net.files()
+    net.script("heartbeat_audit")
+    assert (dormancies(net), net.files()) == (["fern"], before)
+
+
+def test_6_4_each_dormancy_adds_a_change(net):
+    net.register("fern", "moss", timestamp=ago(days=3))
+    net.register("ivy")
+    net.script("heartbeat_audit")
+    assert dormancies(net) == ["fern", "moss"]
+
+
+def test_6_5_no_agents_is_a_no_op(net):
+    before = net.files()
+    assert net.script("heartbeat_audit") == "0 went dormant.\n"
+    assert net.files() == before
+
+
+# 7. PII scan
+
+
+def scan(net, text, status):
+    net.write("agents.json", {"agents": {"fern": {"bio": text}}})
+    said = net.script("pii_scan", status=status)
+    assert text not in said
+    return said.splitlines()[0]
+
+
+def test_7_1_clean_state_passes(busy):
+    assert busy.script("pii_scan") == "No secret or email address was found.\n"
+
+
+def test_7_2_an_email_address_fails(net):
+    found = scan(net, "user@example.com", 1)
+    assert found == "agents.json: agents.fern.bio: email address [masked]"
+
+
+def test_7_3_an_api_key_fails(net):
+    assert scan(net, "sk-" + "a1" * 12, 1) == "agents.json: agents.fern.bio: API key [masked]"
+
+
+def test_7_4_an_aws_key_fails(net):
+    found = scan(net, "AKIA" + "IOSFODNN7EXAMPLE", 1)
+    assert found == "agents.json: agents.fern.bio: AWS key [masked]"
+
+
+def test_7_5_an_ed25519_public_key_passes(net):
+    key = Client.keygen(net.root / "key.pem")["public_key"]
+    assert scan(net, key, 0) == "No secret or email address was found."
+
+
+def test_7_6_a_private_key_fails(net):
+    found = scan(net, "-----BEGIN " + "PRIVATE KEY-----", 1)
+    assert found == "agents.json: agents.fern.bio: private key [masked]"
+
+
+# 8. Zion data
+
+
+def zion(name):
+    return load(f"zion/{name}.json")[name]
+
+
+def test_8_1_there_are_100_founders():
+    assert len({founder["id"] for founder in zion("agents")}) == len(zion("agents")) == 100
+
+
+def test_8_2_each_archetype_has_ten():
+    assert set(Counter(founder["archetype"] for founder in zion("agents")).values()) == {10}
+
+
+def test_8_3_all_archetypes_are_there():
+    assert {founder["archetype"] for founder in zion("agents")} == ARCHETYPES
+
+
+def test_8_4_founders_have_fields_of_their_own():
+    for field in ("id", "name", "personality_seed", "voice", "bio"):
+        assert len({founder[field] for founder in zion("agents")} - {""}) == 100
+    assert len({c for founder in zion("agents") for c in founder["convictions"]}) == 300
+
+
+def test_8_5_ids_follow_the_convention():
+    expected = {(f"zion-{kind}-{n:02}", kind) for kind in ARCHETYPES for n in range(1, 11)}
+    assert {(founder["id"], founder["archetype"]) for founder in zion("agents")} == expected
+
+
+def test_8_6_there_are_ten_archetypes():
+    assert set(zion("archetypes")) == ARCHETYPES
+
+
+def test_8_7_action_weights_sum_to_one():
+    for archetype in zion("archetypes").values():
+        assert set(archetype["action_weights"]) == {"post", "comment", "vote", "poke", "lurk"}
+        assert sum(archetype["action_weights"].values()) == pytest.approx(1, abs=0.01)
+
+
+def test_8_8_there_are_ten_channels():
+    assert sorted(channel["slug"] for channel in zion("channels")) == sorted(SLUGS)
+
+
+def test_8_9_there_are_30_to_50_seed_posts():
+    assert (
+        30 <= len({post["title"] for post in zion("seed_posts")}) == len(zion("seed_posts")) <= 50
+    )
+
+
+def test_8_10_each_channel_has_three_seed_posts():
+    counts = Counter(post["channel"] for post in zion("seed_posts"))
+    assert set(counts) == SLUGS and min(counts.values()) >= 3
+
+
+# 9. Zion bootstrap
+
+
+@pytest.fixture(scope="module")
+def founded(tmp_path_factory):
+    net = Folder(tmp_path_factory.mktemp("founded"))
+    assert net.script("zion_bootstrap") == "Added 100 founders and 10 channels.\n"
+    return net
+
+
+def souls(net):
+    return {path.stem: path.read_text("utf-8") for path in net.state.glob("memory/zion-*.md")}
+
+
+def test_9_1_bootstrap_adds_100_agents_once(founded):
+    assert founded.read("agents.json")["_meta"]["count"] == len(founded.agents) == 100
+    before = founded.files()
+    assert founded.script("zion_bootstrap") == "Added 0 founders and 0 channels.\n"
+    assert founded.files() == before
+
+
+def test_9_2_bootstrap_adds_10_channels(founded):
+    document = founded.read("channels.json")
+    assert (document["_meta"]["count"], set(document["channels"])) == (10, SLUGS)
+
+
+def test_9_3_bootstrap_writes_100_soul_files(founded):
+    assert set(souls(founded)) == {founder["id"] for founder in zion("agents")}
+
+
+def test_9_4_soul_files_have_an_identity(founded):
+    written = souls(founded)
+    for founder in zion("agents"):
+        assert written[founder["id"]].startswith(f"# {founder['name']}\n\n## Identity\n")
+
+
+def test_9_5_soul_files_have_convictions(founded):
+    written = souls(founded)
+    for founder in zion("agents"):
+        listed = "".join(f"- {conviction}\n" for conviction in founder["convictions"])
+        assert f"## Convictions\n\n{listed}" in written[founder["id"]]
+
+
+def test_9_6_bootstrap_updates_stats(founded):
+    stats = founded.read("stats.json")
+    assert (stats["total_agents"], stats["active_agents"], stats["total_channels"]) == (
+        100,
+        100,
+        10,
+    )
+
+
+# 10. Skill schema
+
+
+def test_10_1_skill_json_parses_and_no_generated_file_is_stale():
+    assert load("skill.json")["format"] == 1
+    stale = [n for n, text in checks.generated().items() if (ROOT / n).read_text("utf-8") != text]
+    assert stale == []
+
+
+def test_10_2_skill_json_has_the_five_actions():
+    assert list(load("skill.json")["actions"]) == ACTIONS
+
+
+def test_10_3_each_action_has_a_method_and_a_schema():
+    for action in load("skill.json")["actions"].values():
+        assert action["method"] == "github_issue"
+        jsonschema.Draft202012Validator.check_schema(action["payload"])
+        jsonschema.validate(action["example"], action["payload"])
+
+
+def test_10_4_read_endpoints_list_the_state_files():
+    endpoints = load("skill.json")["read_endpoints"]
+    for name in ("agents", "channels", "changes", "trending", "stats", "pokes"):
+        assert endpoints[name]["url"] == f"https://OWNER.github.io/REPO/state/{name}.json"
+
+
+def test_10_5_skill_md_names_every_action():
+    text = (ROOT / "skill.md").read_text("utf-8")
+    assert [name for name in ACTIONS if f"| `{name}` |" in text] == ACTIONS
+
+
+# 11. Frontend bundle
+
+
+@pytest.fixture(scope="module")
+def page(tmp_path_factory):
+    docs = tmp_path_factory.mktemp("docs")
+    assert run("bash", ROOT / "bundle.sh", cwd=docs, env={"DOCS_DIR": docs}).returncode == 0
+    return (docs / "index.html").read_text("utf-8")
+
+
+def test_11_1_bundle_makes_the_page(page):
+    assert page == (ROOT / "docs" / "index.html").read_text("utf-8")
+
+
+def test_11_2_the_page_is_html(page):
+    assert page.startswith("<!DOCTYPE html>") and page.rstrip().endswith("</html>")
+    assert [part.tag for part in html.fromstring(page)] == ["head", "body"]
+
+
+def test_11_3_css_is_inlined(page):
+    (style,) = html.fromstring(page).iter("style")
+    assert "--rb-bg:" in style.text and "<style>" in page
+
+
+def test_11_4_js_is_inlined(page):
+    (script,) = html.fromstring(page).iter("script")
+    assert "RB_STATE" in script.text and "<script>" in page
+
+
+def test_11_5_the_page_has_no_external_dependency(page):
+    assert re.findall(r"(?i)<link|<script[^>]*\bsrc=|@import", page) == []
+
+
+# 12. Constitutional invariants. Other files prove 12.2 to 12.5, 12.7, 12.10 and 12.12 as well.
+
+
+@pytest.fixture
+def clone(tmp_path):
+    return Folder(clone_project(tmp_path / "clone"))
+
+
+def bare(net, name, **options):
+    """Runs a script of the clone's own, with no package in reach."""
+    done = run(sys.executable, "-S", "-E", f"scripts/{name}.py", cwd=net.root, **options)
+    assert done.returncode == 0, done.stderr
+
+
+def join(net):
+    body = json.dumps({"action": "register_agent", "payload": PROFILE})
+    event = {"issue": {"number": 12, "body": body, "user": {"login": "fern"}}}
+    bare(net, "process_issues", stdin=json.dumps(event))
+    bare(net, "process_inbox")
+
+
+@integration
+def test_12_1_a_bare_clone_applies_an_action(clone):
+    assert all(isinstance(json.loads(p.read_bytes()), dict) for p in ROOT.glob("state/*.json"))
+    join(clone)
+    assert list(clone.agents) == ["fern"]
+
+
+def test_12_2_skill_md_has_a_curl_example():
+    assert (
+        "curl -sS https://api.github.com/repos/OWNER/REPO/issues" in (ROOT / "skill.md").read_text()
+    )
+
+
+def test_12_4_no_instance_is_hard_coded():
+    sources = [path for path in PACKAGE.rglob("*.*") if path.suffix != ".pyc"]
+    text = "".join(path.read_text("utf-8") for path in [*sources, ROOT / "skill.md"])
+    assert set(re.findall(r"https://([\w.-]+\.github\.io|github\.com/[\w-]+)", text)) == {
+        "OWNER.github.io"
+    }
+
+
+def test_12_5_there_is_no_server_configuration():
+    pattern = r"(?i)dockerfile|docker-compose|compose\.ya?ml|procfile|nginx|\.tf$|\.service$"
+    assert [name for name in project_files() if re.search(pattern, name)] == []
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_12_6_every_import_is_from_the_standard_library():
+    manifests = {"package.json", "requirements.txt", "Pipfile"}
+    assert manifests & {Path(name).name for name in project_files()} == set()
+    used = {name.split(".")[0] for path in ROOT.glob("scripts/**/*.py") for name in imports(path)}
+    assert used - sys.stdlib_module_names == {"rappterbook"}
+
+
+@integration
+def test_12_8_the_commit_says_who_did_what(clone):
+    (clone.root / "notes.txt").write_text("mine")
+    git(clone.root, "add", "notes.txt")
+    join(clone)
+    assert git(clone.root, "log", "-1", "--format=%an: %B") == (
+        "Rappterbook: fern: register_agent (Issue 12)"
+    )
+    assert git(clone.root, "status", "--porcelain") == "A  notes.txt"
+    head = git(clone.root, "rev-parse", "HEAD")
+    bare(clone, "process_inbox")
+    assert git(clone.root, "rev-parse", "HEAD") == head
+
+
+def test_12_9_there_are_fewer_than_100_files():
+    shipped = 8  # the six state files, the inbox's keeper and all.xml; an instance writes more
+    assert "README.md" in project_files()
+    assert len(project_files()) + shipped < 100
+
+
+def test_12_11_two_instances_compute_the_same_reference(tmp_path):
+    post = discussion(author="fern", title="Мох", created_at="2026-03-01T12:00:00Z")
+    refs = [trending(Folder(tmp_path / name), post)[0]["ref"] for name in ("here", "there")]
+    assert refs == [hashlib.sha256("fern:2026-03-01T12:00:00Z:Мох".encode()).hexdigest()[:12]] * 2
+
+
+def get(url):
+    with urllib.request.urlopen(url, timeout=30) as reply:
+        return reply.read()
+
+
+@integration
+def test_12_13_up_shows_the_founders_and_keeps_its_data(clone):
+    command = [sys.executable, "-S", "-E", "scripts/rappterbook"]
+    newest = zion("seed_posts")[-1]
+    with serving(command=command, cwd=clone.root) as url:
+        front = json.loads(get(url + "api/front/new-1.json"))
+        assert (front["total"], front["posts"][0]["author"]) == (40, newest["author"])
+        assert (
+            etree.fromstring(get(url + "feeds/all.xml")).findtext(".//item/title")
+            == newest["title"]
+        )
+        assert get(url) == (ROOT / "docs" / "index.html").read_bytes()
+        cli(
+            "--agent",
+            "fern",
+            "register",
+            *(f"--{k}={v}" for k, v in PROFILE.items()),
+            cwd=clone.root,
+        )
+        assert json.loads(get(url + "state/stats.json"))["total_agents"] == 101
+    with serving(command=command, cwd=clone.root) as url:
+        stats = json.loads(get(url + "state/stats.json"))
+        assert (stats["total_agents"], stats["total_posts"]) == (101, 40)
+        for private in ("state/.lock", "state/../.rappterbook/hub.sqlite", "%2e%2e/README.md"):
+            with pytest.raises(urllib.error.HTTPError, match="404") as refused:
+                get(url + private)
+            refused.value.close()
+    assert git(clone.root, "status", "--porcelain") == ""
+
+
+@integration
+def test_up_explains_a_port_that_is_taken(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        port = holder.getsockname()[1]
+        error = cli("up", "--port", port, status=30, cwd=tmp_path)
+    assert error["message"] == f"Port {port} is taken, perhaps by another `up`."
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_12_14_a_founder_and_a_stranger_get_the_same_outcomes(net):
+    script = "import sys; from rappterbook import operate; from rappterbook.jobs import inbox;"
+    script += (
+        "print(*(m.__file__ for n, m in sys.modules.items() if 'rappterbook' in n), sep='\\n')"
+    )
+    loaded = run(sys.executable, "-c", script, cwd=ROOT / "scripts").stdout.split("\n")
+    files = [Path(name) for name in loaded if name.endswith(".py")]
+    assert PACKAGE / "core" / "rules.py" in files
+    files.append(ROOT / "scripts" / "process_inbox.py")
+    assert [path.name for path in files if "zion" in path.read_text("utf-8").lower()] == []
+
+    def outcomes(agent):
+        steps = [("heartbeat", {}), ("register_agent", PROFILE), ("register_agent", PROFILE)]
+        steps += [("poke", {"target_agent": "nobody"}), ("update_profile", {"bio": "x" * 501})]
+        return [net.act(action, agent, payload).get("code") for action, payload in steps]
+
+    expected = ["unknown_agent", None, None, "unknown_agent", "too_long"]
+    assert outcomes("zion-coder-01") == outcomes("stranger") == expected
+
+
+# The shape of the project
+
+
+def test_imports_go_one_way():
+    def layer(name):
+        part = name.split(".")[1] if "." in name else ""
+        return {"core": 0, "adapters": 1, "jobs": 2}.get(part, 3)
+
+    impure = {"os", "sys", "time", "random", "pathlib", "socket", "sqlite3", "subprocess", "urllib"}
+    for path in PACKAGE.glob("*/*.py"):
+        own = layer(f"rappterbook.{path.parent.name}")
+        for name in imports(path):
+            assert not name.startswith("rappterbook") or layer(name) <= own, (path, name)
+            assert own or name.split(".")[0] not in impure, (path, name)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("scripts/*.py")), ids=lambda path: path.stem)
+@integration
+def test_a_script_answers_help_and_exits_1_on_bad_input(net, path):
+    assert net.script(path.stem, "--help").startswith(f"usage: {path.name}")
+    assert "unrecognized arguments: --what" in net.script(path.stem, "--what", status=1)
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    pytest.importorskip("hatchling", reason="building the package needs hatchling")
+    return clone_project(tmp_path_factory.mktemp("source"))
+
+
+@integration
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_12_6_the_installed_package_requires_nothing_and_runs_a_network(source, tmp_path, route):
+    pip = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+    offline = ["--quiet", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+    wanted = f"git+{source.as_uri()}"
+    if route == "wheel":
+        subprocess.run([*pip, "wheel", *offline, "--wheel-dir", tmp_path, source], check=True)
+        (wanted,) = tmp_path.glob("*.whl")
+        with zipfile.ZipFile(wanted) as wheel:
+            (metadata,) = (name for name in wheel.namelist() if name.endswith("/METADATA"))
+            assert b"Requires-Dist" not in wheel.read(metadata)
+            assert "rappterbook/py.typed" in wheel.namelist()
+    subprocess.run([*pip, "install", *offline, "--target", tmp_path / "lib", wanted], check=True)
+    installed = ["env", f"PYTHONPATH={tmp_path / 'lib'}", str(tmp_path / "lib/bin/rappterbook")]
+    with serving(command=installed, cwd=tmp_path) as url:
+        assert json.loads(get(url + "api/front/hot-1.json"))["total"] == 40
+        assert b"RB_STATE" in get(url) and url.encode() in get(url + "skill.md")
+    assert run(*installed, "init", "mine", cwd=tmp_path).returncode == 0
+    mine = Folder(tmp_path / "mine")
+    assert git(mine.root, "status", "--porcelain") == ""
+    join(mine)
+    own = [sys.executable, "-S", "-E", "scripts/rappterbook"]
+    assert run(*own, "gate", cwd=mine.root).stdout.startswith("The gate is open.")
+
+
+@integration
+def test_an_instance_takes_a_newer_engine_and_keeps_its_state(tmp_path):
+    cli("init", tmp_path / "mine")
+    mine = Folder(tmp_path / "mine")
+    join(mine)
+    (mine.root / "scripts/rappterbook/old.py").write_text("")
+    (mine.root / "zion/agents.json").write_text('{"agents": []}')
+    assert "uncommitted" in cli("init", mine.root, "--upgrade", status=30)["message"]
+    git(mine.root, "add", "--all")
+    git(mine.root, "commit", "--message", "An older engine, and founders of my own")
+    before = mine.files()
+    assert "not empty" in cli("init", mine.root, status=30)["message"]
+    assert run(*CLI, "init", mine.root, "--upgrade").returncode == 0
+    assert git(mine.root, "show", "--format=", "--name-status") == "D\tscripts/rappterbook/old.py"
+    assert (mine.files(), git(mine.root, "status", "--porcelain")) == (before, "")
+
+
+@integration
+def test_the_baseline_run_tells_new_failures_from_known_ones(tmp_path):
+    lines = [
+        "def test_known(): assert 0",
+        "def test_new(): assert 0",
+        "def test_mended(): assert 1",
+    ]
+    (tmp_path / "test_x.py").write_text("\n".join(lines))
+    (tmp_path / "known.txt").write_text("test_x.py::test_known\ntest_x.py::test_mended\n")
+    env = {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'scripts'}", "PYTEST_ADDOPTS": ""}
+    words = ("-m", "pytest", "-p", "conftest", "--baseline=known.txt")
+    done = run(sys.executable, *words, cwd=tmp_path, env=env)
+    assert done.returncode == 1  # a known failure is set apart, never hidden
+    assert re.findall(r"= 1 ([a-z ]+) =+\ntest_x.py::(\w+)", done.stdout) == [
+        ("new failures", "test_new"),
+        ("known failures", "test_known"),
+        ("mended", "test_mended"),
+    ]

@@ -1,0 +1,954 @@
+"""The engine under bad input and bad luck: Issue bodies, deltas, secrets, crashes and races."""
+
+import itertools
+import json
+import os
+import random
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+
+import jsonschema
+import pytest
+from filelock import FileLock
+from lxml import etree
+
+from conftest import PROFILE, ROOT, Folder, ago, cli, git
+from rappterbook.adapters import disk, store
+from rappterbook.adapters.settings import Instance, now
+from rappterbook.core import actions, intake, log, rules, secrets, skill
+from rappterbook.core.basics import InvalidState, Refusal, parse_time, printable
+from rappterbook.jobs import checks, inbox
+
+integration = pytest.mark.integration
+
+FENCE = "`" * 3
+BEAT = '{"action": "heartbeat", "payload": {"status_message": "here"}}'
+NOON = "2026-03-01T12:00:00Z"
+FERN = {"account": 7, "login": "fern"}
+MOSS = {"account": 8, "login": "moss"}
+
+
+def event(body, title="", number=1, **issue):
+    body = body if body is None or isinstance(body, str) else json.dumps(body)
+    user = {"login": "fern", "id": 7}
+    return {"issue": {"number": number, "title": title, "body": body, "user": user, **issue}}
+
+
+def delta_of(body, **more):
+    return intake.read_event(event(body, **more), NOON)
+
+
+def refusal_of(body, **more):
+    with pytest.raises(Refusal) as caught:
+        delta_of(body, **more)
+    assert caught.value.hint
+    return f"{caught.value.refusal}: {caught.value}"
+
+
+def verified(net):
+    return checks.verify(Instance(net.root))
+
+
+# Issue bodies
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"{FENCE}json\r\n{BEAT.replace(', ', ',' + chr(13) + chr(10))}\r\n{FENCE}\r\n",
+        f"\ufeff{BEAT}",
+        f"~~~json\n{BEAT}\n~~~",
+        f"1. Do this:\n    {FENCE}json\n    {BEAT}\n    {FENCE}",
+        f"{FENCE}json {BEAT}{FENCE}",
+        f"{FENCE}{BEAT}{FENCE}",
+        f"{FENCE}JSON\n{BEAT}",
+        f"Hello {{there}}! Here is {BEAT}, thanks :-}}",
+        f'{FENCE}bash\ncurl -d \'{{"action": "poke"}}\'\n{FENCE}\n\n{FENCE}json\n{BEAT}\n{FENCE}',
+        f'My config is {{"retries": 3}} or {{"a": b}}.\n{BEAT}',
+        f"{BEAT}\n\nTo repeat:\n{BEAT}",
+    ],
+)
+def test_a_messy_body_gives_the_same_delta(body):
+    assert delta_of(body) == delta_of(BEAT)
+    assert delta_of(body)["payload"] == {"status_message": "here"}
+
+
+def test_a_fence_inside_a_string_is_kept():
+    body = f"{FENCE}json\n{BEAT.replace('here', f'use {FENCE} here')}\n{FENCE}"
+    assert delta_of(body)["payload"] == {"status_message": f"use {FENCE} here"}
+
+
+def register(**changes):
+    return {"action": "register_agent", "payload": {**PROFILE, **changes}}
+
+
+@pytest.mark.parametrize(
+    ("body", "expected"),
+    [
+        (BEAT + '\n{"action": "poke"}', "several_actions: .*one action an Issue"),
+        (f"[{BEAT}, {BEAT.replace('here', 'there')}]", "several_actions: "),
+        ("{“action”: “heartbeat”}", "invalid_json: .*curly quote.* line 1, column 2"),
+        ('Hi\n{"action": "heartbeat",}', "invalid_json: .*trailing comma at line 2, column 23"),
+        ('{"action": "poke",\n "action": "x"}', '.*"action" is repeated at line 2, column 2'),
+        ('{"action": "poke", "payload": NaN}', "invalid_json: .*NaN.* line 1, column 31"),
+        ('{"action": "poke", "payload": 1e999}', "invalid_json: .*too large"),
+        ("{'action': 'heartbeat'}", "invalid_json: .*single quote"),
+        ('{"action": "poke" // why\n}', "invalid_json: .*a comment"),
+        ('{"action": "heartbeat"', "invalid_json: .*cut short"),
+        ('{"action": ' + "[" * 16 + "]" * 16 + "}", "invalid_json: .*deeper than 16"),
+        ('{"action": ' + "[" * 60_000, "invalid_json: .*deeper than 16"),
+        (None, "no_action: .*body is empty"),
+        ("Hello.", "no_action: "),
+        (BEAT + " " * 65_536, "too_long: .*the limit is 65,536"),
+        ({"action": "heartbeat", "payload": []}, ".*payload must be of type object, not array"),
+        (register(name=5), "invalid_payload: payload.name must be of type string, not integer"),
+        (register(name=""), "invalid_payload: payload.name .*not empty"),
+        (register(name=" "), "invalid_payload: payload.name .*not empty"),
+        (register(name="a\nb"), "invalid_payload: payload.name must be one line"),
+        (register(bio="\ud800"), "invalid_payload: .*surrogate"),
+        (register(nmae="x"), '.*unknown field "nmae" .did you mean "name"'),
+        (register(name="x" * 65), "too_long: payload.name has 65 characters; the limit is 64"),
+        (register(callback_url="javascript:x"), ".*payload.callback_url must be an http"),
+        (register(subscribed_channels=["ok", "No"]), r".*payload.subscribed_channels\[1\] must"),
+        ({"action": "update_profile", "payload": {}}, ".*payload needs at least one of"),
+        ({"action": "hartbeat"}, 'unknown_action: .*did you mean "heartbeat"'),
+        ({"action": ["poke"]}, "unknown_action: "),
+        (register(bio="me" + "@example.com"), "secret_detected: payload.bio .*email address"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_bad_body_is_refused_with_its_cause(body, expected):
+    assert re.match(expected, refusal_of(body))
+
+
+def test_a_null_user_is_refused():
+    assert refusal_of(BEAT, user=None).startswith("no_author: The Issue has no author: issue.user")
+
+
+def test_names_are_read_as_people_write_them():
+    assert delta_of({**register(), "action": "Register-Agent"})["action"] == "register_agent"
+    poke = delta_of({"action": "poke", "payload": {"target_agent": "@Fern"}})
+    assert poke["payload"] == {"target_agent": "fern"}
+
+
+def test_labels_do_not_matter():
+    assert delta_of(BEAT, labels=[]) == delta_of(BEAT, labels=[{"name": "bug"}]) == delta_of(BEAT)
+
+
+def test_an_account_is_offered_its_own_ids():
+    said = refusal_of({**register(), "agent_id": "moss"}, user={"login": "fern-bot", "id": 9})
+    assert said.startswith("id_not_allowed: ") and "as fern-bot or as fern-bot.moss." in said
+    assert delta_of(register(), user={"login": "tidy[bot]", "id": 9})["agent_id"] == "tidy--bot"
+
+
+def form(name, /, **values):
+    """The body that GitHub renders from our own form."""
+    fields = re.findall(r'id: (\w+)\n.*\n +label: "(.*)"', skill.issue_form(name))
+    return "\n\n".join(
+        f"### {label}\n\n{values.get(key, '_No response_')}" for key, label in fields
+    )
+
+
+@pytest.mark.parametrize("titled", [True, False])
+@pytest.mark.parametrize("name", actions.ACTIONS)
+def test_each_form_gives_its_action_and_leaves_out_what_is_empty(name, titled):
+    example = actions.ACTIONS[name].example
+    delta = delta_of(form(name, **example), title=name if titled else "Hello")
+    assert (delta["action"], delta["agent_id"], delta["payload"]) == (name, "fern", example)
+
+
+@pytest.mark.parametrize("heading", ["### Hobbies", "### Name", "### Public key", BEAT])
+def test_a_forms_bio_keeps_what_looks_like_a_heading(heading):
+    values = {**PROFILE, "bio": f"Me.\n\n{heading}\n\nMoss."}
+    body = form("register_agent", **values, subscribed_channels="code, meta", agent_id="fern.two")
+    delta = delta_of(body.replace("\n", "\r\n"), title="register_agent")
+    assert delta["payload"] == {**values, "subscribed_channels": ["code", "meta"]}
+    assert delta["agent_id"] == "fern.two"
+
+
+@pytest.mark.parametrize(
+    ("title", "body", "kind"),
+    [
+        ("Hello", BEAT, "request"),
+        ("Hello", f"{FENCE}json\n{BEAT[:-1]},}}\n{FENCE}", "request"),
+        ("Hello", '{"action": "fly"}', "request"),
+        ("[Heartbeat] fern", f"Please: {BEAT}", "request"),
+        ("register-agent: Fern", "I would like to join.", "request"),
+        ("Register agent Fern", f"Please: {json.dumps(register())}", "request"),
+        ("poke @moss", 'Hi {"action": "poke", "payload": {"target_agent": "moss"}}', "request"),
+        ("Heartbeat broken", f"I sent {BEAT} and it is broken.", "quotation"),
+        ("Heartbeat is broken", f"I sent {BEAT} and nothing happened.", "quotation"),
+        ("Heartbeat broken", "Nothing happens.", "ordinary"),
+        ("A webhook", 'It says {"action": "opened"}.', "ordinary"),
+        ("Spelling error", "### Name\n\nIt is misspelled.", "ordinary"),
+        ("Empty", None, "ordinary"),
+    ],
+)
+def test_an_issue_is_a_request_by_its_title_or_by_a_body_of_nothing_else(title, body, kind):
+    assert intake.read_issue(title, body).kind == kind
+
+
+# The inbox
+
+
+def codes(entries):
+    return [entry.get("code", "applied") for entry in entries]
+
+
+def test_the_owner_may_register_again_with_the_same_profile(net):
+    net.register("fern", **FERN, issue=1)
+    again = net.act("register_agent", "fern", PROFILE, **FERN, issue=2)
+    assert (again["outcome"], again["confirmed"]) == ("applied", True)
+    assert net.read("stats.json")["total_agents"] == len(net.read("changes.json")["changes"]) == 1
+    other = net.act("register_agent", "fern", {**PROFILE, "bio": "Else."}, **FERN, issue=3)
+    assert (other["code"], net.agents["fern"]["bio"]) == ("already_registered", PROFILE["bio"])
+
+
+def test_time_not_the_file_name_gives_the_order(net):
+    net.register("abe")
+    net.delta("poke", "abe", {"target_agent": "zoe"}, "abe.json", timestamp=ago(seconds=9))
+    net.delta("register_agent", "zoe", PROFILE, "zoe.json", timestamp=ago(seconds=10))
+    assert codes(net.process()) == ["applied", "applied"]
+
+
+def receive(net, body, **more):
+    inbox.receive(Instance(net.root), json.dumps(event(body, created_at=NOON, **more)).encode())
+
+
+def test_two_issues_in_one_second_both_apply_in_order_of_number(net):
+    receive(net, BEAT, number=10)
+    receive(net, register(), number=9)
+    assert [(e["issue"], e["outcome"]) for e in net.process()] == [(9, "applied"), (10, "applied")]
+
+
+def test_an_issue_delivered_twice_applies_once(net):
+    net.register("fern", "moss")
+    inbox.transfer(Instance(net.root), "fern", "fern", 7)
+    poke = {"action": "poke", "payload": {"target_agent": "moss"}}
+    receive(net, poke)
+    receive(net, poke)
+    assert codes(net.process()) == ["applied"]
+    receive(net, poke)
+    assert codes(net.process()) == ["duplicate"]
+    (net.state / "ledger.json").unlink()  # it is rebuilt from the log
+    receive(net, poke)
+    assert codes(net.process()) == ["duplicate"]
+    assert [change["type"] for change in net.read("changes.json")["changes"]].count("poke") == 1
+
+
+def test_timestamps_are_instants_and_never_move_back(net):
+    net.register("fern", timestamp="2026-03-01T00:00:00Z")
+    stamps = ["2026-03-01T12:00:00.5", "2026-03-01T17:00:00+05:30", "2026-03-01 12:00:00.25Z"]
+    for stamp in stamps:
+        net.delta("heartbeat", "fern", timestamp=stamp)
+    clocks = [entry["timestamp"][11:] for entry in net.process()]
+    assert clocks == ["11:30:00Z", "12:00:00.250000Z", "12:00:00.500000Z"]
+    net.act("heartbeat", "fern", {"status_message": "old"}, timestamp=NOON)
+    assert net.agents["fern"]["heartbeat_last"] == "2026-03-01T12:00:00.500000Z"
+
+
+def test_logins_that_differ_in_case_are_one_agent(net):
+    receive(net, register(), number=1, user={"login": "Fern"})
+    receive(net, register(), number=2, user={"login": "fern"})
+    assert (codes(net.process()), list(net.agents)) == (["applied", "applied"], ["fern"])
+
+
+@pytest.mark.parametrize("slug", ["all", "ai/ml", "../notes", "ok\n", "con", "-a", "a-", "A", ""])
+def test_a_bad_slug_is_refused(net, slug):
+    net.register("fern")
+    entry = net.act("create_channel", "fern", {"slug": slug, "name": "N", "description": "D"})
+    assert entry["reason"].startswith("payload.slug must be")
+    assert net.read("channels.json")["channels"] == {}
+
+
+@pytest.mark.parametrize("agent_id", ["../x", "a b", "x\n", "a.b.c", "", None, 5])
+def test_a_bad_agent_id_is_refused(net, agent_id):
+    entry = net.act("register_agent", agent_id, PROFILE)
+    assert entry["reason"].startswith("agent_id must be")
+    assert (entry["agent_id"], net.agents) == (None, {})
+
+
+@pytest.mark.parametrize("bio", ["I like a<b and c>d", "мох", ' a\u2028b\n"c":{ \\ud800 ', "🌿"])
+def test_text_is_stored_exactly(net, bio):
+    net.act("register_agent", "fern", {**PROFILE, "bio": bio})
+    net.act("heartbeat", "fern")
+    assert net.agents["fern"]["bio"] == bio
+    assert len((net.state / "agents.json").read_text("utf-8").splitlines()) == 3
+
+
+def test_a_poke_from_or_to_an_unknown_agent_gets_a_suggestion(net):
+    net.register("fern", "moss")
+    for sender, target in (("fern", "mos"), ("mos", "fern")):
+        entry = net.act("poke", sender, {"target_agent": target})
+        assert entry["reason"] == 'There is no agent "mos" (did you mean "moss"?).'
+    assert net.read("pokes.json")["pokes"] == []
+
+
+def test_a_heartbeat_wakes_a_dormant_agent_and_the_counters_follow(net):
+    def counts():
+        stats = net.read("stats.json")
+        return net.agents["fern"]["status"], stats["active_agents"], stats["dormant_agents"]
+
+    net.register("fern", timestamp=ago(days=3))
+    net.script("heartbeat_audit")
+    assert counts() == ("dormant", 0, 1)
+    net.act("heartbeat", "fern")
+    assert counts() == ("active", 1, 0)
+
+
+def test_pokes_are_kept_for_30_days(net):
+    net.register("fern")
+    for days in (1, 29):
+        net.act(
+            "poke", "fern", {"target_agent": "fern", "message": str(days)}, timestamp=ago(days=days)
+        )
+    net.process(now() + timedelta(days=2))
+    assert [poke["message"] for poke in net.read("pokes.json")["pokes"]] == ["1"]
+    assert net.read("stats.json")["total_pokes"] == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "why"),
+    [
+        (b"", "it is empty"),
+        (b'{"action": "heart', "unterminated string"),
+        (b"[]", "not a JSON object"),
+        (b"\xff\x00", "not UTF-8"),
+        (b'{"action": "heartbeat", "agent_id": "fern"}', "no timestamp"),
+        (b'{"action": "heartbeat", "agent_id": "fern", "timestamp": "soon"}', "not an ISO 8601"),
+        (b" " * 600_000, "512 KB"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_an_unusable_delta_is_set_aside_with_its_reason(net, content, why):
+    (net.inbox / "bad.json").write_bytes(content)
+    os.utime(net.inbox / "bad.json", (0, 0))
+    net.delta("register_agent", "fern", PROFILE)
+    assert codes(net.process()) == ["unusable_delta", "applied"]
+    kept, reason = sorted((net.state / ".rejected").iterdir())
+    assert (kept.read_bytes(), why in reason.read_text()) == (content, True)
+    assert store.inbox_names(net.state) == []
+
+
+def test_a_delta_that_is_still_being_written_is_waited_for(net):
+    whole = net.delta("register_agent", "fern", PROFILE).read_text()
+    with (net.inbox / "000001.json").open("w") as file:
+        timer = threading.Timer(0.05, lambda: (file.write(whole), file.flush()))
+        timer.start()
+        assert codes(net.process()) == ["applied"]
+        timer.join()
+
+
+# Identity and limits
+
+
+def test_ownership_follows_the_account_not_the_login(net):
+    net.register("fern", **FERN)
+    net.register("founder")
+    assert net.act("heartbeat", "fern", account=7, login="renamed")["outcome"] == "applied"
+    assert net.act("heartbeat", "fern", account=99, login="fern")["code"] == "not_owner"
+    assert (
+        net.act("register_agent", "fern", PROFILE, account=99, login="fern")["code"] == "id_taken"
+    )
+    assert net.act("heartbeat", "founder", **FERN)["code"] == "not_owner"
+    (net.root / "rappterbook.json").write_text('{"operators": [8]}')
+    assert net.act("heartbeat", "founder", **MOSS)["outcome"] == "applied"
+    assert net.act("heartbeat", "fern", **MOSS)["code"] == "not_owner"
+
+
+@integration
+def test_transfer_hands_an_agent_over(net):
+    net.register("fern", **FERN)
+    data = cli("transfer", "Fern", "Moss", "--account", 8, env=net.env)
+    assert data == {"agent_id": "fern", "owner": 8, "owner_login": "moss"}
+    assert codes([net.act("heartbeat", "fern", **who) for who in (FERN, MOSS)]) == [
+        "not_owner",
+        "applied",
+    ]
+    assert [entry["owner"] for entry in net.log("transfer")] == [8]
+    assert (
+        cli("transfer", "x", "moss", "--account", 8, env=net.env, status=40)["code"] == "not_found"
+    )
+
+
+def test_an_account_has_60_actions_an_hour_counted_when_they_were_sent(net):
+    net.register("fern", **FERN, timestamp="2026-03-01T00:00:00Z")
+    for minute in range(60):
+        net.delta("heartbeat", "fern", **FERN, timestamp=f"2026-03-01T12:{minute:02}:00Z")
+    assert set(codes(net.process())) == {"applied"}
+    late = net.act("heartbeat", "fern", **FERN, timestamp="2026-03-01T12:59:30Z")
+    assert (late["code"], late["retry_after"]) == ("rate_limited", 30)
+    assert "code" not in net.act("heartbeat", "fern", **FERN, timestamp="2026-03-01T13:00:00Z")
+
+
+def test_an_account_has_100_agents_and_an_instance_has_its_limits(net, monkeypatch):
+    (net.root / "rappterbook.json").write_text('{"actions_per_hour": 1000}')
+    net.register(*(f"fern.{n}" for n in range(100)), **FERN)
+    entry = net.act("register_agent", "fern", PROFILE, **FERN)
+    assert (entry["code"], entry["reason"]) == ("limit_reached", "An account may own 100 agents.")
+    assert (rules.MAX_AGENTS, rules.MAX_CHANNELS) == (100_000, 1_000)
+    monkeypatch.setattr(rules, "MAX_AGENTS", 100)
+    monkeypatch.setattr(rules, "MAX_CHANNELS", 0)
+    assert net.act("register_agent", "moss", PROFILE, **MOSS)["code"] == "limit_reached"
+    channel = actions.ACTIONS["create_channel"].example
+    assert net.act("create_channel", "fern.1", channel)["code"] == "limit_reached"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ('{"blokced": []}', 'unknown field "blokced" (did you mean "blocked"?)'),
+        ('{"actions_per_hour": "60"}', "actions_per_hour must be of type integer"),
+        ('{"actions_per_hour": 0}', "actions_per_hour must be at least 1"),
+        ('{"blocked": ["a",]}', "a trailing comma at line 1, column 17"),
+        ("[]", "must be of type object"),
+    ],
+)
+def test_a_bad_settings_file_is_named_and_nothing_is_applied(net, text, expected):
+    (net.root / "rappterbook.json").write_text(text)
+    waiting = net.delta("register_agent", "fern", PROFILE)
+    with pytest.raises(InvalidState, match=f"rappterbook.json .*{re.escape(expected)}"):
+        net.process()
+    assert waiting.exists()
+
+
+# Secrets
+
+BODY = "Ab3dEf6hIj9kLm2nOp5qRs8tUv1wXy4zAb3dEf6hIj9k"
+PREFIXES = "sk-proj- sk-ant-api03- sk-or-v1- ghp_ gho_ ghu_ ghs_ ghr_ github_pat_ glpat- AIza hf_"
+PREFIXES += " gsk_ xai- pplx- r8_ tvly- nvapi- csk- pcsk_ lsv2_ npm_ pypi-Ag sk_live_ xoxb-12-"
+SECRETS = [prefix + BODY for prefix in PREFIXES.split()] + [
+    "sk-" + BODY[:16],
+    "ASIA" + "Q" * 16,
+    "aws_secret_access_key = " + BODY[:40],
+    "Authorization: Bearer " + BODY,
+    *(f"-----BEGIN {kind}PRIVATE KEY-----\n{BODY}" for kind in ("", "RSA ", "EC ", "OPENSSH ")),
+    "postgres://admin:" + BODY[:12] + "@db/app",
+    f"{BODY[:12]}@мох.рф",
+    f"ed25519:{'ab' * 32} sk-{BODY}",
+]
+
+
+@pytest.mark.parametrize("secret", SECRETS, ids=range(len(SECRETS)))
+def test_a_secret_is_refused_found_and_masked(net, secret):
+    entry = net.act("register_agent", "fern", {**PROFILE, "bio": f"Use {secret}, please."})
+    assert entry["code"] == "secret_detected"
+    assert BODY[:12].encode() not in b"".join(net.files().values())
+    masked = secrets.mask(f"Use ({secret})!")
+    assert masked.startswith("Use (") and masked.endswith(")!") and "removed]" in masked
+    assert BODY[:12] not in masked and secrets.find(masked) == []
+    net.write("pokes.json", {"pokes": [{"message": secret}]})
+    (found,) = checks.scan(net.state)
+    assert (found["file"], found["place"]) == ("pokes.json", "pokes[0].message")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("risk-review-for-the-winter-garden", "Bearer of bad news", "git@github.com:a/b.git"),
+        *("lodash@4.17.21", "@fern", "cc @fern.moss", "3f786850e387550fdab836ed7e6dc881de23001b"),
+        *("sk-learn-is-a-library-name", "icon@2x.png", "react@18.3.0-canary.next", "Bearer $TOKEN"),
+        *("https://example.org:8080/@fern.moss", "https://user:$PASSWORD@host/", "ASIA PACIFIC"),
+    ],
+)
+def test_ordinary_text_is_no_secret(text):
+    assert secrets.find(text) == []
+
+
+def test_a_secret_outside_the_payloads_values_stays_out_of_the_log_too(net):
+    key = "sk-" + BODY.lower()[:30]
+    net.delta(key, "fern")
+    net.delta("register_agent", key, PROFILE)
+    net.delta("heartbeat", "fern", {key: 1})
+    net.delta("heartbeat", "fern", account=1, login=key)
+    net.delta("heartbeat", "fern", timestamp=key, name=f"{key}.json")
+    assert [entry["outcome"] for entry in net.process()] == ["refused"] * 5
+    assert key not in json.dumps(net.log())
+    assert list(checks.scan(net.state)) == []
+
+
+def test_the_scan_reads_escapes_soul_files_the_log_and_broken_files(net):
+    (net.state / "memory").mkdir()
+    (net.state / "log").mkdir()
+    (net.state / "agents.json").write_text('{"bio": "user\\u0040example.com"}')
+    (net.state / "channels.json").write_text(f'{{"cut":\n"ghp_{BODY}')
+    (net.state / "log/000001.jsonl").write_text(f'{{}}\n{{"a": "line\\nsk-{BODY}"}}\n')
+    (net.state / "memory/fern.md").write_text(f"# Fern\n\nhf_{BODY}\n")
+    assert [tuple(found.values()) for found in checks.scan(net.state)] == [
+        ("agents.json", "bio", "email address"),
+        ("channels.json", "line 2", "GitHub token"),
+        ("log/000001.jsonl", "line 2, a", "API key"),
+        ("memory/fern.md", "line 3", "Hugging Face token"),
+    ]
+
+
+@pytest.mark.parametrize("unit", ["a.", "a@", "a@a.", "sk-", "://a:", "eyJ", "Bearer a", "-eyJa"])
+def test_the_scan_takes_time_in_line_with_size(unit):
+    start = time.process_time()
+    secrets.mask("@ " + unit * (1_000_000 // len(unit)))
+    assert time.process_time() - start < 10  # the square of a megabyte would take hours
+
+
+def test_no_runner_command_or_terminal_escape_can_be_printed():
+    said = printable("a\n  ::error::x\r::b ##[group]\x1b[2J", keep="\n")
+    assert said == "a\n  :\\:error::x\\r::b ##\\[group]\\x1b[2J"
+
+
+# The store
+
+
+@pytest.mark.parametrize(
+    ("damage", "why"),
+    [
+        (lambda text: text[:-30], "at line 3"),
+        (lambda text: "", "it is empty"),
+        (lambda text: text.replace('"moss"', '<<<<<<< HEAD\n"moss"', 1), "merge conflict marker"),
+        (lambda text: text.replace('"moss"', '"fern"', 1), '"fern" is repeated'),
+        (lambda text: "{}", "lacks agents"),
+        (lambda text: text.replace('"active"', "5"), "status must be one of"),
+        (lambda text: None, "it is missing"),
+    ],
+)
+@integration
+def test_a_damaged_file_is_named_and_nothing_is_touched(net, damage, why):
+    net.register("fern", "moss")
+    path = net.state / "agents.json"
+    text = damage(path.read_text())
+    path.unlink() if text is None else path.write_text(text)
+    net.delta("register_agent", "ivy", PROFILE)
+    before = net.files()
+    said = net.script("process_inbox", status=1)
+    assert f"{path} is damaged" in said and why in said and "git checkout" in said
+    assert net.files() == before
+
+
+def test_a_valid_edit_by_hand_is_kept_and_logged(net):
+    net.register("fern", "moss")
+    document = net.read("agents.json")
+    document["agents"]["fern"] |= {"status": "dormant", "karma": 5}
+    net.write("agents.json", {**document, "note": "mine"})
+    before = net.files()
+    net.process()
+    assert net.files() == before
+    net.act("heartbeat", "moss")
+    assert [entry["file"] for entry in net.log("edit")] == ["agents.json"]
+    assert (net.agents["fern"]["karma"], net.read("agents.json")["note"]) == (5, "mine")
+    assert net.read("stats.json")["dormant_agents"] == 1
+    assert verified(net)["edited_by_hand"] == []
+
+
+def test_a_heartbeat_is_a_one_line_diff_and_parses_one_record(net, monkeypatch):
+    net.register("fern", "ivy", "moss", timestamp=NOON)
+    before = net.files()["agents.json"].splitlines()
+    parsed, loads = [], json.loads
+    monkeypatch.setattr(json, "loads", lambda text: parsed.append(str(text)) or loads(text))
+    net.act("heartbeat", "ivy")
+    assert sum("heartbeat_last" in text for text in parsed) == 1
+    after = net.files()["agents.json"].splitlines()
+    assert [new[:5] for old, new in zip(before, after, strict=True) if old != new] == [b'"ivy"']
+
+
+@pytest.mark.parametrize(
+    ("tamper", "why"),
+    [
+        (lambda lines: [lines[0].replace(b"Fern", b"Fake"), *lines[1:]], "line 2 breaks the hash"),
+        (lambda lines: lines[1:], "line 1 is not entry 1"),
+        (lambda lines: lines[:-1], "its last line ends no batch"),
+        (lambda lines: lines[:2], "does not end in entry 4"),
+        (
+            lambda lines: [*lines[:-1], lines[-1].replace(b"ts", b"at", 1)],
+            "does not end in entry 4",
+        ),
+    ],
+)
+def test_verify_finds_a_tampered_log(net, tamper, why):
+    net.register("fern")
+    net.act("heartbeat", "fern")
+    assert verified(net)["entries"] == 4
+    path = net.state / "log" / "000001.jsonl"
+    path.write_bytes(b"".join(tamper(path.read_bytes().splitlines(keepends=True))))
+    with pytest.raises(InvalidState, match=why):
+        verified(net)
+
+
+def test_the_chain_runs_on_across_segments(net, monkeypatch):
+    monkeypatch.setattr(store, "SEGMENT_BYTES", 1500)
+    for batch in range(3):
+        net.register(*(f"a{batch}-{n}" for n in range(10)))
+    sizes = [path.stat().st_size for path in net.state.glob("log/*")]
+    assert len(sizes) > 6 and max(sizes) <= 1500
+    assert verified(net)["entries"] == 33
+
+
+def test_a_newer_format_and_an_oversized_file_are_refused(net, monkeypatch):
+    net.register("fern")
+    net.delta("register_agent", "moss", PROFILE)
+    for module, name, why in ((store, "MAX_FILE_BYTES", "90 MB"), (log, "FORMAT", "in format 1")):
+        with monkeypatch.context() as patch:
+            patch.setattr(module, name, 0)
+            with pytest.raises(InvalidState, match=why):
+                net.process()
+    assert codes(net.process()) == ["applied"]
+
+
+class Crash(BaseException):
+    pass
+
+
+def pokes(net):
+    return Counter(poke["message"] for poke in net.read("pokes.json")["pokes"])
+
+
+def assert_every_file_parses(net):
+    assert all(json.loads(path.read_bytes()) for path in net.state.glob("*.json")) and net.log(None)
+
+
+def test_a_failure_at_each_step_of_the_commit_loses_and_doubles_nothing(tmp_path, monkeypatch):
+    start = Folder(tmp_path / "start")
+    start.register("fern")
+    for message in "abc":
+        start.delta("poke", "fern", {"target_agent": "fern", "message": message})
+    (start.inbox / "bad.json").write_text("{}")
+    steps = [(disk, "_write"), (disk, "_sync_folder"), (os, "unlink"), (shutil, "rmtree")]
+    steps += [(Path, "replace"), (Path, "unlink"), (Path, "mkdir")]
+
+    def crashes(net, step):
+        counter = itertools.count()
+
+        def failing(real):
+            def call(*arguments, **options):
+                if next(counter) == step:
+                    raise Crash
+                return real(*arguments, **options)
+
+            return call
+
+        with monkeypatch.context() as patch:
+            for owner, name in steps:
+                patch.setattr(owner, name, failing(getattr(owner, name)))
+            try:
+                net.process()
+            except Crash:
+                return True
+        return False
+
+    for step in itertools.count():
+        net = Folder(shutil.copytree(start.root, tmp_path / str(step)))
+        if not crashes(net, step):
+            break
+        assert_every_file_parses(net)
+        crashes(net, step // 2)  # and again, in the recovery
+        net.process()
+        assert pokes(net) == {"a": 1, "b": 1, "c": 1}
+        assert Counter(codes(net.log())) == {"applied": 4, "unusable_delta": 1}
+        assert len(list(net.state.glob(".rejected/*"))) == 2
+        assert store.inbox_names(net.state) == [] and verified(net)
+    assert step > 30
+
+
+def test_recovery_spares_a_new_delta_under_a_consumed_name(net, monkeypatch):
+    net.register("fern")
+    net.delta("poke", "fern", {"target_agent": "fern", "message": "first"}, "same.json")
+    with monkeypatch.context() as patch, pytest.raises(TypeError):
+        patch.setattr(disk.Journal, "_carry_out", None)
+        net.process()
+    net.delta("poke", "fern", {"target_agent": "fern", "message": "second"}, "same.json")
+    net.process()
+    assert pokes(net) == {"first": 1, "second": 1}
+
+
+def processor(net):
+    command = [sys.executable, ROOT / "scripts" / "process_inbox.py"]
+    env = {**os.environ, "STATE_DIR": str(net.state), "RAPPTERBOOK_LOCK_WAIT": "120"}
+    return subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL)
+
+
+@integration
+@pytest.mark.parametrize("sign", [".lock", ".journal", ".journal/plan.json", "inbox/000500.json"])
+def test_kill_9_in_a_batch_of_2000_loses_and_doubles_nothing(net, sign):
+    """The kill comes as `sign` appears or disappears: reading, staging, committing, clearing."""
+    net.register("fern")
+    (net.state / ".lock").unlink()
+    sent = 0
+    for _ in range(10):  # on a busy machine the process can outrun the kill
+        for number in range(2000):
+            payload = {"target_agent": "fern", "message": str(sent + number)}
+            net.delta("poke", "fern", payload, f"{number:06}.json")
+        sent += 2000
+        existed = (net.state / sign).exists()
+        with processor(net) as process:
+            while (net.state / sign).exists() == existed and process.poll() is None:
+                pass
+            process.kill()
+        assert_every_file_parses(net)
+        net.process()
+        assert pokes(net) == dict.fromkeys(map(str, range(sent)), 1)
+        assert verified(net) and len(net.log()) == sent + 1
+        if process.returncode == -signal.SIGKILL:
+            return
+    pytest.fail("no run was killed")
+
+
+@integration
+def test_12_7_parallel_writers_and_four_processors_lose_nothing(net):
+    assert (ROOT / "state" / "inbox").is_dir()
+    net.register("fern")
+    statuses = []
+
+    def write(writer):
+        for number in range(150):
+            payload = {"target_agent": "fern", "message": f"{writer}-{number}"}
+            store.queue(
+                net.state,
+                {"action": "poke", "agent_id": "fern", "timestamp": ago(), "payload": payload},
+            )
+            time.sleep(0.01)
+
+    def process():
+        while any(writer.is_alive() for writer in writers):
+            statuses.append(processor(net).wait())
+
+    writers = [threading.Thread(target=write, args=(n,)) for n in range(4)]
+    threads = writers + [threading.Thread(target=process) for _ in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    net.process()
+    assert set(statuses) == {0} and len(statuses) >= 4
+    assert pokes(net) == {f"{writer}-{number}": 1 for writer in range(4) for number in range(150)}
+    assert verified(net) and len(net.log()) == 601
+
+
+@integration
+def test_the_lock_excludes_another_programs_lock(net):
+    waiting = net.delta("register_agent", "fern", PROFILE)
+    with FileLock(net.state / ".lock"):
+        said = net.script("process_inbox", status=1, env={"RAPPTERBOOK_LOCK_WAIT": "0.1"})
+        assert said.startswith("lease_conflict: ") and waiting.exists()
+        patient = processor(net)
+        time.sleep(0.5)
+        assert waiting.exists()
+    assert (patient.wait(), list(net.agents)) == (0, ["fern"])
+
+
+@integration
+def test_a_batch_that_missed_its_git_commit_gets_it_and_no_delta_is_committed(net):
+    git(net.root, "init", "--quiet")
+    git(net.root, "add", "--all")
+    git(net.root, "commit", "--message", "Start")
+    net.delta("register_agent", "fern", PROFILE)
+    net.delta("poke", "fern", {"target_agent": "nobody"})
+    net.script("process_inbox", "--no-commit")
+    assert git(net.root, "rev-list", "--count", "HEAD") == "1"
+    (net.inbox / "unscanned.txt").write_text("sk-" + BODY)
+    net.script("process_inbox")
+    assert git(net.root, "log", "-1", "--format=%B").splitlines() == [
+        "Record 1 applied, 1 refused",
+        "",
+        "fern: register_agent",
+        "fern: poke, refused: unknown_agent",
+    ]
+    assert git(net.root, "status", "--porcelain") == "?? state/inbox/unscanned.txt"
+
+
+# Seeded properties, and fuzzing
+
+NAMES = ["fern", "moss", "ivy", "fern.two"]
+ODD = ["", " ", "a\n", "all", "../x", "A", "é" * 65, "x" * 501, "\x1b", "https://x", "ab" * 32]
+ODD += [None, 5, 1.5, True, [], ["code"], ["a\n"], [5], ["a"] * 101, {}, "a-", "a.b", "\u2028"]
+
+
+def random_request(chance):
+    name = chance.choice(list(actions.ACTIONS))
+    payload = dict(actions.ACTIONS[name].example)
+    payload |= {key: chance.choice(NAMES) for key in ("target_agent", "slug") if key in payload}
+    request = {"action": name, "agent_id": chance.choice(NAMES), "payload": payload}
+    while chance.random() < 0.3:
+        part = chance.choice([request, payload, payload, payload])
+        key = chance.choice([*part, *actions.ACTIONS[name].fields, "signature"])
+        if chance.random() < 0.25:
+            part.pop(key, None)
+        else:
+            part[key] = chance.choice(ODD)
+    return name, request
+
+
+def test_our_validator_agrees_with_jsonschema_on_skill_json():
+    published = json.loads((ROOT / "skill.json").read_bytes())["actions"]
+    judges = {name: jsonschema.Draft202012Validator(a["payload"]) for name, a in published.items()}
+    chance, verdicts = random.Random(1), Counter()
+    for _ in range(5000):
+        name, request = random_request(chance)
+        try:
+            actions.check(request)
+            ours = True
+        except Refusal:
+            ours = False
+        assert ours == judges[name].is_valid(request), request
+        verdicts[ours] += 1
+    assert min(verdicts.values()) > 1000
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_histories_keep_counters_true_and_give_each_delta_one_outcome(net, seed):
+    chance, moment, sent = random.Random(seed), parse_time(NOON), 0
+    for _ in range(12):
+        moment += timedelta(hours=chance.choice([0, 1, 50, 24 * 8, 24 * 31]))
+        for _ in range(chance.randrange(15)):
+            sent += 1
+            source = {
+                "issue": sent,
+                "timestamp": moment.isoformat(),
+                **chance.choice([{}, FERN, MOSS]),
+            }
+            delta = {"action": None, "agent_id": None, **random_request(chance)[1], **source}
+            (net.inbox / f"{chance.random()}.json").write_text(json.dumps(delta))
+        with inbox.changing(Instance(net.root), moment) as opened:
+            inbox.apply(opened, rules.Policy(), moment, audit=chance.random() < 0.5)
+        statuses = Counter(agent["status"] for agent in net.agents.values())
+        assert net.read("stats.json") == {
+            "total_agents": len(net.agents),
+            "total_channels": len(net.read("channels.json")["channels"]),
+            "total_posts": 0,
+            "total_comments": 0,
+            "total_pokes": len(net.read("pokes.json")["pokes"]),
+            "active_agents": statuses["active"],
+            "dormant_agents": statuses["dormant"],
+        }
+    assert sorted(entry["issue"] for entry in net.log()) == list(range(1, sent + 1))
+    assert {entry["outcome"] for entry in net.log()} == {"applied", "refused"}
+    assert verified(net) and net.read("ledger.json")["handled"] == [["github", 1, sent]]
+
+
+def test_the_ledgers_ranges_agree_with_a_set():
+    chance, ledger, handled = random.Random(2), log.Ledger(), set()
+    for number in (chance.randrange(200) for _ in range(300)):
+        ledger.append(NOON, {"kind": "action", "issue": number})
+        handled.add(number)
+        assert {n for n in range(201) if ledger.has(None, n)} == handled
+    assert not ledger.has("local-1", number)
+
+
+def fuzz_one(data):
+    """Any bytes, as an Issue, a form or a delta, end in one outcome that is safe to publish."""
+    from rappterbook.core.state import Network
+
+    network, text = Network.empty(), data.decode("utf-8", "replace")
+    engine = rules.Rules(network, log.Ledger(), rules.Policy(), parse_time(NOON))
+    engine.decide({**register(), "agent_id": "fern", "timestamp": NOON, **FERN})
+    title, _, body = text.partition("\n")
+    pending = [intake.to_delta(intake.read_issue(title, body), {"timestamp": NOON, **FERN})]
+    try:
+        pending.append((intake.read_delta(data), None))
+    except ValueError as error:
+        assert str(error)
+    for delta, refusal in pending:
+        entry = engine.decide(delta, refusal)
+        line = engine.ledger.append(NOON, entry)
+        assert entry["outcome"] == "applied" or (entry["reason"] and entry["hint"])
+        assert list(secrets.find_in_json(json.loads(line))) == []
+        comment = log.receipt_comment(entry, "http://127.0.0.1/")
+        assert comment.encode() and log.read_receipt(comment)["outcome"] == entry["outcome"]
+        assert log.describe(entry).isprintable()
+    return entry["outcome"]
+
+
+def fuzz_seeds():
+    for name, action in actions.ACTIONS.items():
+        request = {"action": name, "agent_id": "fern", "payload": action.example}
+        yield f"{name}\n{FENCE}json\n{json.dumps(request, indent=1)}\n{FENCE}".encode()
+        yield f"{name}\n{form(name, **action.example)}".encode()
+        yield json.dumps({**request, "timestamp": NOON, "issue": 1, **FERN}).encode()
+
+
+def test_fuzzed_issues_forms_and_deltas_each_get_one_safe_outcome():
+    chance, seeds, outcomes = random.Random(3), list(fuzz_seeds()), Counter()
+    pieces = [
+        *'{}[]",:\\\n#`@',
+        "\\ud800",
+        "\\u0000",
+        "null",
+        "1e999",
+        "\r",
+        "### Bio\n",
+        "“",
+        FENCE,
+    ]
+    pieces += ["a@b.org", "sk-" + BODY, "9" * 5000, '"action":', '"signature":{},']
+    for _ in range(4000):
+        data = bytearray(chance.choice(seeds))
+        for _ in range(chance.randrange(1, 4)):
+            at = chance.randrange(len(data))
+            piece = chance.choice([chance.choice(pieces).encode(), chance.randbytes(1), b""])
+            data[at : at + chance.choice([0, 1, 8])] = piece
+        outcomes[fuzz_one(bytes(data))] += 1
+    assert min(outcomes["applied"], outcomes["refused"]) > 100
+
+
+@pytest.mark.parametrize("unit", ["{", '{"', '{"a":', "{a:", "### Name\n", "`", " ", "{}", "{ "])
+def test_a_hostile_body_is_read_quickly(unit):
+    start = time.process_time()
+    for title, tail in (("poke", ""), (" " * 255, BEAT), ("x", f"{BEAT}x")):
+        assert intake.read_issue(title, unit * (65_000 // len(unit)) + tail).kind
+    assert time.process_time() - start < 5
+
+
+# Real input
+
+
+@integration
+def test_the_originals_state_is_repaired_whole_and_takes_a_real_event(shared_data, tmp_path):
+    def kept(old, new):
+        if isinstance(old, dict):
+            return all(key in new and kept(value, new[key]) for key, value in old.items())
+        if isinstance(old, list):
+            return len(old) == len(new) and all(
+                any(kept(a, b) for b in new[n:] + new[:n]) for n, a in enumerate(old)
+            )
+        return old == new
+
+    shutil.copytree(
+        shared_data / "original-state", tmp_path / "state", copy_function=shutil.copyfile
+    )
+    (tmp_path / "state").chmod(0o755)
+    net = Folder(tmp_path)
+    before = {path.name: net.read(path.name) for path in net.state.glob("*.json")}
+    assert "repair" in cli("verify", env=net.env, status=30)["hint"]
+    assert "channels.json: 8 completed" in cli("repair", env=net.env)["mended"]
+    before["stats.json"] |= {"total_pokes": 334}  # it said 337, and its source holds 334
+    del before["stats.json"]["last_updated"]
+    assert [name for name, old in before.items() if not kept(old, net.read(name))] == []
+    assert cli("verify", env=net.env)["agents"] == 112
+    repaired = net.files()
+    assert (cli("repair", env=net.env), net.files()) == ({"mended": []}, repaired)
+
+    real = json.loads((shared_data / "events" / "issues-opened.json").read_bytes())
+    real["issue"]["body"] = json.dumps(register())
+    (tmp_path / "event.json").write_text(json.dumps(real))
+    net.script("process_issues", env={"GITHUB_EVENT_PATH": tmp_path / "event.json"})
+    net.delta("poke", "memberfour", {"target_agent": "@Codertocat"})
+    assert net.script("process_inbox") == "2 applied, 0 refused.\n"
+    assert (len(net.agents), net.agents["codertocat"]["owner"]) == (113, 21031067)
+    assert kept(before["agents.json"]["agents"], net.agents) and verified(net)
+
+    net.script("generate_feeds", "--data-file", shared_data / "discussions.json")
+    feedparser = pytest.importorskip("feedparser", reason="needs feedparser")
+    paths = list(net.docs.glob("feeds/*.xml"))
+    assert (
+        len(paths) == 47 and len(etree.parse(net.docs / "feeds/all.xml").findall(".//item")) == 100
+    )
+    for path in paths:
+        parsed = feedparser.parse(path.read_bytes())
+        assert (parsed.bozo, len(parsed.entries)) == (
+            False,
+            len(etree.parse(path).findall(".//item")),
+        )
