@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping, Sequence
@@ -31,6 +32,7 @@ class Git:
             settings += [(header, ""), (header, f"Authorization: Basic {basic}")]
         first = int(os.environ.get("GIT_CONFIG_COUNT") or 0)
         self._env = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
+        self._env["GIT_OPTIONAL_LOCKS"] = "0"  # so that looking writes nothing
         for name in ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"):  # set when a hook runs us
             self._env.pop(name, None)
         self._env["GIT_CONFIG_COUNT"] = str(first + len(settings))
@@ -79,11 +81,30 @@ class Git:
         self.run("commit", "--quiet", "--file=-", "--", *paths, text=message, env=self.identity())
         return self.run("rev-parse", "HEAD")
 
+    def origin(self, server_url: str) -> str | None:
+        """Origin's OWNER/REPO on that server; empty if it is elsewhere, None if there is none."""
+        if (url := self.ask("config", "remote.origin.url")) is None:
+            return None
+        host = re.escape(server_url.partition("://")[2])
+        # Over SSH a host's name may be an alias, so any will do.
+        start = rf"https?://(?:[^/]*@)?{host}/|ssh://[^/]+/|[^/:]{{2,}}:"
+        found = re.fullmatch(rf"(?:{start})([\w-]+/[\w.-]+?)(?:\.git)?/?", url, re.I)
+        return found[1] if found else ""
+
+    def holds(self, commit: str) -> bool:
+        """Whether the checkout's history includes this commit."""
+        return self.ask("merge-base", "--is-ancestor", commit, "HEAD") is not None
+
+    def remote_head(self, remote: str = "origin") -> tuple[str, str | None]:
+        """The remote's default branch, and its head unless it is empty."""
+        listing = self.run("ls-remote", "--symref", remote, "HEAD").split()
+        if listing[:1] == ["ref:"]:
+            return listing[1].removeprefix("refs/heads/"), next(iter(listing[3:]), None)
+        return self.ask("symbolic-ref", "--short", "HEAD") or "main", next(iter(listing), None)
+
     def fetch(self, remote: str = "origin", shallow: bool = False) -> tuple[str, str]:
         """Fetches the remote's default branch, and returns its name and head."""
-        listing = self.run("ls-remote", "--symref", remote, "HEAD").split()
-        current = self.ask("symbolic-ref", "--short", "HEAD") or "main"
-        branch = listing[1].removeprefix("refs/heads/") if listing[:1] == ["ref:"] else current
+        branch = self.remote_head(remote)[0]
         tracking = f"refs/remotes/origin/{branch}"
         depth = ["--depth=1"] if shallow else []
         self.run(

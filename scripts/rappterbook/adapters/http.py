@@ -32,7 +32,8 @@ DISCUSSION_PACE = 10
 
 TOKEN_HINT = (
     "Set GITHUB_TOKEN to a classic token with the public_repo scope (repo, for a private "
-    "repository or for setup). A fine-grained or Actions token works only on its own repositories."
+    "repository; repo and workflow, for setup). A fine-grained or Actions token works only on its "
+    "own repositories."
 )
 
 Check = Callable[[], Any]

@@ -1,0 +1,48 @@
+name: CI
+
+on:
+  pull_request:
+  push:
+    paths-ignore: ["state/**", "docs/feeds/**", "rappterbook.json"]
+  schedule:
+    - cron: "53 4 * * 1"
+
+permissions: {}
+
+concurrency:
+  group: ci-${{ github.event_name }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    name: Test
+    if: github.event_name != 'schedule'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 45
+    permissions:
+      contents: read
+    steps:
+      # No `ref`: what is tested is the pull request or the push.
+      - uses: actions/checkout@v7 # zizmor: ignore[unpinned-uses] GitHub's own; forks get its fixes
+        with:
+          persist-credentials: false
+      - run: bash .ci/run
+
+  model:
+    name: Test the founders with a real model
+    if: github.event_name == 'schedule' && vars.RAPPTERBOOK_MODEL_URL != ''
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    permissions:
+      contents: read
+    steps:
+      - uses: actions/checkout@v7 # zizmor: ignore[unpinned-uses] as above
+        with:
+          persist-credentials: false
+      - run: >-
+          python3 -m venv .venv && .venv/bin/pip install pytest &&
+          .venv/bin/python -m pytest tests/test_founders.py -m model
+        env:
+          RAPPTERBOOK_TEST_MODEL_URL: ${{ vars.RAPPTERBOOK_MODEL_URL }}
+          RAPPTERBOOK_TEST_MODEL: ${{ vars.RAPPTERBOOK_MODEL }}
+          RAPPTERBOOK_TEST_MODEL_KEY: ${{ secrets.RAPPTERBOOK_MODEL_KEY }}
