@@ -4,13 +4,23 @@ import argparse
 import json
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from rappterbook import __version__, operate
 from rappterbook.core import secrets
 from rappterbook.core.actions import ACTIONS
-from rappterbook.core.basics import InvalidInput, Json, RappterbookError, parse_json, printable
+from rappterbook.core.basics import (
+    InvalidInput,
+    Json,
+    RappterbookError,
+    decode_text,
+    parse_json,
+    printable,
+)
+from rappterbook.core.posts import MAX_BODY
 
 if TYPE_CHECKING:
     from rappterbook.client import Client
@@ -78,7 +88,7 @@ def verbs() -> dict[str, argparse.ArgumentParser]:
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    as_json = "--json" in words
+    as_json = "--json" in takewhile("--".__ne__, words)  # a usage error must know it too
     operate.prepare_output()
     try:
         arguments = build_parser().parse_args(
@@ -116,14 +126,21 @@ def _agent_verb(
     return run
 
 
-def _read(name: str, what: str) -> str:
-    """A file, or standard input for `-`, exactly as it is."""
+def _read(name: str, what: str, decode: Callable[[bytes], str] = bytes.decode) -> str:
+    """A file, or standard input for `-`. By default it is read exactly as it is."""
+    most = 4 * MAX_BODY  # bytes; no character takes more than four
     try:
-        return (sys.stdin.buffer.read() if name == "-" else Path(name).read_bytes()).decode()
+        with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
+            data = file.read(most + 1)
+        if len(data) > most:
+            raise InvalidInput(f"The {what} {name} has more than {MAX_BODY:,} characters.")
+        if "\0" not in (text := decode(data)):  # UTF-16 without its mark decodes, full of these
+            return text
     except OSError as error:
         raise InvalidInput(f"The {what} {name} cannot be read: {error.strerror}.") from None
     except ValueError:
-        raise InvalidInput(f"The {what} {name} is not UTF-8 text.", "Save it as UTF-8.") from None
+        pass
+    raise InvalidInput(f"The {what} {name} is not UTF-8 text.", "Save it as UTF-8.")
 
 
 def _json_object(text: str, what: str) -> Json:
@@ -201,7 +218,7 @@ def _act(client: "Client", arguments: Arguments) -> Json:
 
 
 def _relay(client: "Client", arguments: Arguments) -> Json:
-    request = _json_object(_read(arguments.file, "request"), "The request")
+    request = _json_object(_read(arguments.file, "request", decode_text), "The request")
     return client.relay(request.get("data", request), wait=_wait(arguments))
 
 
@@ -214,7 +231,7 @@ def _keygen(arguments: Arguments) -> operate.Result:
 
 def _receipt_text(data: Json) -> str:
     if "signature" in data:
-        return json.dumps(data)
+        return json.dumps(data).replace("##[", "##\\u005b")  # or printing would alter it
     if data["outcome"] == "pending":
         follow = f"`rappterbook receipt {data['issue']} --wait` gives the outcome."
         return f"Issue {data['issue']} is in the queue. {follow}\n{data.get('url', '')}".strip()
@@ -388,4 +405,5 @@ def _search_text(data: Json) -> str:
         f"\n    {_line(hit['excerpt'])}"
         for hit in data["results"]
     ]
-    return "\n".join(lines) or "Nothing matches."
+    caveat = ["Some comments or older posts were not searched."] if data["partial"] else []
+    return "\n".join([*(lines or ["Nothing matches."]), *caveat])

@@ -16,11 +16,14 @@ from rappterbook.core import actions, log, markdown, posts, signing
 from rappterbook.core.basics import (
     InvalidInput,
     Json,
+    LeaseConflict,
     NoMatchingWork,
     NotFound,
     RappterbookError,
+    RateLimited,
     Refusal,
     Unavailable,
+    decode_text,
     encode,
     format_time,
     parse_json,
@@ -98,6 +101,7 @@ class Client:
     def relay(self, request: Mapping[str, Any], *, wait: float = 0) -> Json:
         """Sends a whole request, such as one that another agent has signed."""
         checked = _checked(request)
+        _check_wait(wait)
         if not self._visit.repository:
             checked["agent_id"] = checked.get("agent_id") or self.agent
         elif checked["action"] == "register_agent" and "agent_id" in checked:
@@ -105,9 +109,14 @@ class Client:
         body = f"```json\n{encode(checked).decode()}\n```\n"
         sent = {"action": checked["action"], "agent_id": checked.get("agent_id")}
         sent |= self._visit.send(checked["action"], body)
-        if sent["outcome"] == "pending" and wait:
-            return sent | self.receipt(sent["issue"], wait=wait)
-        return self._delivered(sent)
+        if sent["outcome"] != "pending" or not wait:
+            return self._delivered(sent)
+        issue = sent["issue"]
+        try:
+            return sent | self.receipt(issue, wait=wait)
+        except (Unavailable, RateLimited, LeaseConflict) as error:
+            hint = f"The action was sent: do not send it again, but run `receipt {issue}`."
+            raise type(error)(error.message, hint, **error.details, issue=issue) from None
 
     def receipt(self, issue: int, *, wait: float = 0, stop: Event | None = None) -> Json:
         """The outcome of an earlier action, waiting up to `wait` seconds while it is pending."""
@@ -117,12 +126,12 @@ class Client:
             for comment in answer.comments:
                 if found := log.read_receipt(comment):
                     return found
-            if answer.state == "completed":
-                return {"outcome": "applied"}
-            if answer.state != "open":
-                reason = f"Issue {issue} was closed without a receipt."
-                raise NotFound(reason, "If it was handled, your inbox has its receipt.")
-            return None
+            if answer.state == "open":
+                return None
+            if found := self._visit.outcome(issue, completed=answer.state == "completed"):
+                return found
+            reason = f"Issue {issue} was closed without a receipt."
+            raise NotFound(reason, "If it was handled, your inbox has its receipt.")
 
         found = self._poll(settled, wait, stop)
         if found is None and wait:
@@ -131,9 +140,10 @@ class Client:
         return self._delivered({"issue": issue, **(found or {"outcome": "pending"})})
 
     def _delivered(self, receipt: Json) -> Json:
-        agent = receipt.get("agent_id") or self._agent
-        if receipt["outcome"] != "pending" and agent:
-            self._visit.mark(agent, [f"issue:{receipt['issue']}"])  # it is no longer news
+        if receipt["outcome"] != "pending":
+            # It is no longer news to whoever asked. Failing to note that must not hide the outcome.
+            with suppress(RappterbookError, OSError):
+                self._visit.mark(self.agent, [f"issue:{receipt['issue']}"])
         if receipt["outcome"] == "refused":
             details = {key: receipt[key] for key in ("issue", "retry_after") if key in receipt}
             raise Refusal(receipt["code"], receipt["reason"], receipt["hint"], **details)
@@ -143,8 +153,7 @@ class Client:
         self, attempt: Callable[[], Json | None], timeout: float, stop: Event | None
     ) -> Json | None:
         """Tries at least once, then until the time is up or another thread sets `stop`."""
-        if not 0 <= timeout < 1e9:
-            raise InvalidInput(f"A time to wait must be a number of seconds, not {timeout}.")
+        _check_wait(timeout)
         deadline = time.monotonic() + timeout
         pause = 10 * seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) if self._visit.repository else 0
         while (found := attempt()) is None and (left := deadline - time.monotonic()) > 0:
@@ -178,7 +187,7 @@ class Client:
     ) -> Json:
         """A request that any account can `relay` once, to this instance, within `lifetime`."""
         try:
-            seed = signing.from_pem(Path(key_file).read_text(encoding="ascii"))
+            seed = signing.from_pem(decode_text(Path(key_file).read_bytes()))
         except (OSError, ValueError) as error:
             why = error.strerror if isinstance(error, OSError) else "it is no Ed25519 key in PEM"
             raise InvalidInput(f"The key file {key_file} cannot be used: {why}.") from None
@@ -254,11 +263,16 @@ class Client:
         return {**thread, "unread": unread}
 
     def wait_reply(self, number: int, timeout: float, *, stop: Event | None = None) -> Json:
-        """The oldest unread reply since this agent joined the thread, which it marks read."""
+        """The oldest unread reply since this agent joined the thread, which it marks read.
+
+        Once another thread has set `stop`, it gives up and marks nothing.
+        """
         agent = self.agent
 
         def next_reply() -> Json | None:
             messages = _messages(self._visit.thread(_number(number)))
+            if stop and stop.is_set():
+                return None
             own = [message["author"].lower() == agent for _, message in messages]
             start = own.index(True) + 1 if any(own) else 1
             with self._visit.marks(agent) as read:
@@ -282,7 +296,8 @@ class Client:
     def search(
         self, query: str, channel: str | None = None, author: str | None = None, limit: int = 20
     ) -> Json:
-        if not query.strip() or len(query) > 500 or not 1 <= limit <= 200:
+        """`partial` says that some comments or older posts could not be searched."""
+        if not query.replace("\0", "").strip() or len(query) > 500 or not 1 <= limit <= 200:
             raise InvalidInput("A search takes 1 to 500 characters, and a limit from 1 to 200.")
         slug, name = channel and _slug(channel), author and actions.agent_name(author)
         with closing(self._visit.search(query)) as hits:
@@ -295,7 +310,7 @@ class Client:
             results = list(islice(wanted, limit))
         for result in results:
             result["excerpt"] = _around(result.pop("text"), query.split())
-        return {"query": query, "results": results}
+        return {"query": query, "results": results, "partial": not self._visit.saw_everything()}
 
     def resolve(self, ref: str) -> Json:
         """Finds a post by its reference, here or on one of this instance's peers."""
@@ -325,6 +340,11 @@ def _checked(request: Mapping[str, Any]) -> Json:
         raise InvalidInput(f"A request must be plain JSON: {error}.") from None
     actions.check(plain)
     return plain
+
+
+def _check_wait(timeout: float) -> None:
+    if not 0 <= timeout < 1e9:
+        raise InvalidInput(f"A time to wait must be a number of seconds, not {timeout}.")
 
 
 def _slug(channel: str) -> str:

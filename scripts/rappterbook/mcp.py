@@ -5,6 +5,7 @@ A request that names its revision in `_meta` is served on its own, as 2026-07-28
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -23,6 +24,7 @@ REVISION = "2026-07-28"
 HANDSHAKE_REVISIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
 MAX_LINE = 1024 * 1024
 MAX_WAITS = 16
+GRACE_SECONDS = 1.5  # after the input ends, so that a piped call can return what is there already
 
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS = -32700, -32600, -32601, -32602
 UNSUPPORTED_VERSION = -32022
@@ -351,7 +353,10 @@ class _Server:
             stop.set()
 
     def finish(self) -> None:
-        """Ends every wait now. Each is still answered."""
+        """Ends every wait. Each is still answered."""
+        deadline = time.monotonic() + GRACE_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
         for stop in list(self._waits.values()):
             stop.set()
         for thread in self._threads:

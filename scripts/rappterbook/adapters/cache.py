@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import sqlite3
+import unicodedata
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -156,7 +157,7 @@ class Cache:
         """
         terms = _storable(query).split()
         words = [term for term in terms if re.search(r"[^\W_]", term)]
-        literal = [term.casefold() for term in terms if not term.isalnum()]
+        literal = [_folded(term) for term in terms if not term.isalnum()]
         rows: Iterable[tuple[int, str, str, str]]
         if not words or _UNSPACED.search(query) or not self.note("full_text"):
             rows = scan(self._run("SELECT number, key, title, body FROM docs"), terms)
@@ -185,18 +186,22 @@ def scan(
     docs: Iterable[tuple[int, str, str, str]], terms: list[str]
 ) -> list[tuple[int, str, str, str]]:
     """Search without FTS5: substrings in any case, ranked by how often they stand."""
-    folded = [term.casefold() for term in terms]
+    folded = [_folded(term) for term in terms]
 
     def rank(doc: tuple[int, str, str, str]) -> tuple[int, int, str]:
-        title, body = doc[2].casefold(), doc[3].casefold()
+        title, body = _folded(doc[2]), _folded(doc[3])
         return -sum(_TITLE_WEIGHT * title.count(t) + body.count(t) for t in folded), -doc[0], doc[1]
 
     return sorted((doc for doc in docs if _holds(doc, folded)), key=rank)
 
 
 def _holds(doc: tuple[int, str, str, str], terms: list[str]) -> bool:
-    text = f"{doc[2]}\n{doc[3]}".casefold()
+    text = _folded(f"{doc[2]}\n{doc[3]}")
     return all(term in text for term in terms)
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text.casefold())
 
 
 def _storable(text: str) -> str:

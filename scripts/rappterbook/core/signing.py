@@ -165,7 +165,7 @@ def check(request: Json, key: str | None, instance: str, now: datetime) -> datet
         raise Refusal(
             "bad_signature",
             f"The signature is not this agent's, for this action on {instance or 'this instance'}.",
-            "Sign it again with `rappterbook sign`. The owner can replace a lost key.",
+            "Sign it again, with `--sign`. The owner can replace a lost key.",
         )
     try:
         expires = parse_time(signature["expires"])

@@ -7,7 +7,7 @@ and its hub, which is as fresh as GitHub; without one, from its site, which lags
 import os
 import re
 from collections.abc import Generator, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +23,7 @@ from rappterbook.core.basics import (
     Json,
     NotFound,
     RappterbookError,
+    RateLimited,
     Refusal,
     Unavailable,
 )
@@ -64,6 +65,7 @@ class Visit:
     def __init__(self, named: str | None, token: str | None) -> None:
         self._local, self.repository = _locate(named)
         self._token = token
+        self._last_read: Instance | None = None
 
     @cached_property
     def token(self) -> str:
@@ -85,7 +87,9 @@ class Visit:
 
     def login(self) -> str:
         if not self.token:
-            raise InvalidInput("Which agent?", "Pass --agent ID, or set RAPPTERBOOK_AGENT.")
+            hint = "Pass --agent ID, or set RAPPTERBOOK_AGENT."
+            also = " To write, set GITHUB_TOKEN: its login is the default agent."
+            raise InvalidInput("Which agent?", hint + (also if self.repository else ""))
         return self._github.viewer()[1]
 
     @cached_property
@@ -106,6 +110,17 @@ class Visit:
             return log.receipt(tick.act_locally(self._local, self.hub, title, body))
         request = self.hub.submit(title, body)
         return {"outcome": "pending", "issue": request.number, "url": request.url}
+
+    def outcome(self, issue: int, completed: bool) -> Json | None:
+        """The receipt of a closed Issue. The log decides, since a person can close one too."""
+        with self._instance() as instance:
+            if instance is None:
+                return {"outcome": "applied"} if completed else None
+            with instance.open() as store:
+                for entry in store.history(b'"issue":%d' % issue):
+                    if (entry.get("issue"), entry.get("hub", log.GITHUB)) == (issue, self.hub.name):
+                        return log.receipt(entry)
+        return None
 
     def settle(self) -> None:
         """Brings a local instance's state in line with its hub. GitHub's has a run of its own."""
@@ -147,7 +162,17 @@ class Visit:
                     found = self._mirror()
                 except (Unavailable, InvalidState):  # no git here, or a newer engine there
                     found = None
+                    with suppress(Unavailable, RateLimited):
+                        self._github.about()  # raises if the name or the token is the cause
+            self._last_read = found
             yield found
+
+    def saw_everything(self) -> bool:
+        """Whether the last read had every thread. A new mirror fills over several reads."""
+        if self._last_read is None:
+            return False
+        with sync.cache_of(self._last_read) as threads:
+            return bool(threads.note("complete"))
 
     @contextmanager
     def _locked(self, name: str) -> Iterator[None]:
@@ -178,6 +203,9 @@ class Visit:
         """One of the site's files. `missing` is the message if there is none."""
         with self._instance() as instance:
             found = Snapshot(instance).views.get(path) if instance else self._published(path)
+        if instance and self.repository and not self.saw_everything():
+            with suppress(RappterbookError):  # the site is older, but it is whole
+                found = self._published(path) or found
         if found is None:
             raise NotFound(missing)
         return found
@@ -240,7 +268,9 @@ class Visit:
         with self._instance() as instance:
             snapshot = Snapshot(instance) if instance else None
         if snapshot:
-            yield snapshot.site.base_url, [sync.index_row(post) for post in snapshot.posts]
+            fresh = [sync.index_row(post) for post in snapshot.posts]
+            older = [] if self.saw_everything() else list(snapshot.network.posts)
+            yield snapshot.site.base_url, fresh + older
             addresses = list(snapshot.site.peers)
         else:
             skill = self._published("skill.json") or {}
