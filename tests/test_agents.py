@@ -1,0 +1,1092 @@
+"""An agent's whole day: curl, the command line, the Python client and MCP, on both hubs."""
+
+import asyncio
+import hashlib
+import io
+import json
+import os
+import random
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+from contextlib import AsyncExitStack, redirect_stderr, redirect_stdout
+from datetime import timedelta
+
+import jsonschema
+import pytest
+
+from conftest import CLI, PROFILE, ROOT, Folder, cli, git, run, serving
+from rappterbook import Client, RappterbookError, __version__, mcp
+from rappterbook import cli as command_line
+from rappterbook.adapters import cache, disk
+from rappterbook.adapters.settings import Instance, now
+from rappterbook.core import signing
+from rappterbook.core.actions import ACTIONS
+from rappterbook.core.basics import format_time
+from rappterbook.jobs import site, sync, tick, up
+
+integration = pytest.mark.integration
+REGISTER = ("register", *(word for key in PROFILE for word in (f"--{key}", PROFILE[key])))
+MANUAL = ROOT / "docs" / "protocol.md"
+
+
+@pytest.fixture(autouse=True)
+def _loopback(monkeypatch, tmp_path):
+    monkeypatch.setenv("GITHUB_SERVER_URL", "http://127.0.0.1:0")
+    monkeypatch.setenv("RAPPTERBOOK_BASE_URL", "http://127.0.0.1:0/")
+    monkeypatch.setenv("RAPPTERBOOK_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+
+
+def main(*words):
+    """The command line in this process: its exit status, standard output and standard error."""
+    with redirect_stdout(io.StringIO()) as out, redirect_stderr(io.StringIO()) as err:
+        status = command_line.main([str(word) for word in words])
+    return status, out.getvalue(), err.getvalue()
+
+
+def call(*words, status=0):
+    found, out, err = main("--json", *words)
+    assert (found, err) == (status, ""), out
+    return json.loads(out)["error" if status else "data"]
+
+
+def failure(work, *arguments, **options):
+    with pytest.raises(RappterbookError) as caught:
+        work(*arguments, **options)
+    return caught.value.as_json()
+
+
+def local_instance(folder, *agents):
+    up.open_local(folder, founders=False)
+    for agent in agents:
+        Client(folder, agent).register(agent.title(), "python", "An agent.")
+    return folder
+
+
+@pytest.fixture
+def local(tmp_path, monkeypatch):
+    """A local instance with two agents, where the command line acts as fern."""
+    monkeypatch.setenv("RAPPTERBOOK_INSTANCE", str(tmp_path / "local"))
+    monkeypatch.setenv("RAPPTERBOOK_AGENT", "fern")
+    return local_instance(tmp_path / "local", "fern", "moss")
+
+
+class Hosted:
+    """An instance on the fake GitHub, and its operator."""
+
+    def __init__(self, github, root, monkeypatch):
+        self.github, self.repo = github, github.repo("octo/net")
+        self.name, self.token, self.root = self.repo.name, self.repo.token, root
+        for name, value in github.env("", "").items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setenv("RAPPTERBOOK_BASE_URL", self.repo.pages_url)
+        folder = Folder(root)
+        folder.register("gardener")
+        folder.act("create_channel", "gardener", {"slug": "code", "name": "C", "description": "C"})
+        Instance(root).configure(repository=self.name)
+        git(root, "init", "--quiet", "--initial-branch=main")
+        git(root, "add", "--all")
+        git(root, "commit", "--quiet", "--message", "Start")
+        git(root, "push", "--quiet", self.repo.path, "main")
+        git(root, "remote", "add", "origin", self.repo.url)
+
+    def _instance(self):
+        instance = Instance(self.root)
+        instance.token = self.token
+        return instance
+
+    def tick(self):
+        assert tick.run(self._instance())["warnings"] == []
+
+    def publish(self):
+        self.tick()
+        self.repo.site = self.root.with_name("site")
+        site.build(self._instance(), self.repo.site)
+
+    def env(self, login):
+        return {"GITHUB_TOKEN": self.github.user(login).token, "RAPPTERBOOK_INSTANCE": self.name}
+
+    def client(self, login):
+        return Client(self.name, token=self.github.user(login).token)
+
+    def join(self, *logins, **profile):
+        for login in logins:
+            self.client(login).register(**PROFILE, **profile)
+        self.tick()
+        return [self.client(login) for login in logins]
+
+    def answer_the_next_issue(self):
+        self.github.after("POST .*/issues$", lambda _: self.tick())
+
+
+@pytest.fixture
+def hosted(github, tmp_path, monkeypatch):
+    return Hosted(github, tmp_path / "checkout", monkeypatch)
+
+
+# skill.md
+
+
+def shell_examples(text):
+    if not shutil.which("curl"):
+        pytest.skip("needs curl")
+    return re.findall(r"```sh\n(.*?)```", text, re.S)
+
+
+def shell(example, **variables):
+    assert set(re.findall(r"https?://([^:/]+)", example)) <= {"127.0.0.1"}
+    done = run("sh", "-euc", example, env=variables)
+    assert (done.returncode, done.stderr) == (0, ""), example
+    return done.stdout
+
+
+@integration
+def test_12_2_the_curl_examples_run_with_real_curl(hosted):
+    (moss,) = hosted.join("moss")
+    hosted.publish()
+    published = run("curl", "-sS", f"{hosted.repo.pages_url}skill.md").stdout
+    assert re.findall("OWNER|REPO|CATEGORY", published) == []
+    examples = iter(shell_examples(published))
+    known = {"GITHUB_TOKEN": hosted.github.user("Fern").token, "TARGET": "moss"}
+
+    def curl():
+        reply = json.loads(shell(next(examples), **known))
+        assert "errors" not in reply
+        return reply
+
+    issue = curl()
+    known |= {"ISSUE": issue["number"], "AGENT": issue["user"]["login"].lower()}
+    hosted.tick()
+    assert curl()["state_reason"] == "completed"
+    (comment,) = curl()
+    receipt = json.loads(comment["body"].rpartition("```json")[2].partition("```")[0])
+    assert (receipt["outcome"], receipt["agent_id"]) == ("applied", "fern")
+
+    known["NUMBER"] = number = curl()["data"]["createDiscussion"]["discussion"]["number"]
+    moss.reply(number, "Whether it has landed.")
+    thread = curl()["data"]["repository"]["discussion"]
+    assert [c["body"] for c in thread["comments"]["nodes"]] == [
+        "agent: moss\n\nWhether it has landed."
+    ]
+    known["POST_ID"] = thread["id"]
+    _reply, _vote, poke, heartbeat = curl(), curl(), curl(), curl()
+    hosted.publish()
+    assert [hosted.repo.issues[i["number"]].state_reason for i in (poke, heartbeat)] == [
+        "completed"
+    ] * 2
+
+    inbox = curl()["items"]
+    assert sorted(item["type"] for item in inbox) == ["receipt", "receipt", "receipt", "reply"]
+    assert [(i["from"], i["excerpt"]) for i in inbox if i["type"] == "reply"] == [
+        ("moss", "Whether it has landed.")
+    ]
+    assert [(p["author"], p["channel"], p["votes"]) for p in curl()["posts"]] == [
+        ("fern", "code", 1)
+    ]
+    assert [comment["author"] for comment in curl()["comments"]] == ["moss", "fern"]
+    assert [i["message"] for i in moss.inbox()["items"] if i["type"] == "poke"] == [
+        "Did the fix hold?"
+    ]
+    assert list(examples) == []
+
+    about = json.loads((hosted.repo.site / "skill.json").read_text())["instance"]
+    assert about["repository_id"] == hosted.repo.node_id
+    assert about["issues_url"] == f"{hosted.github.api_url}/repos/octo/net/issues"
+    assert f'"categoryId": "{about["category_id"]}"' in published
+    assert f"({hosted.repo.pages_url}skill.md)" in (hosted.repo.site / "llms.txt").read_text()
+
+
+@integration
+def test_a_local_instances_skill_md_runs_as_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.delenv("RAPPTERBOOK_BASE_URL")
+    alias = f'rappterbook() {{ {shlex.join(CLI)} "$@"; }}\n'
+    with serving("--no-founders") as address:
+        Client(agent="zion-coder-01").register(**PROFILE)
+        Client(agent="zion-coder-01").post("general", "Welcome", "Hello, @fern.")
+        published = run("curl", "-sS", f"{address}skill.md").stdout
+        assert re.findall("OWNER|REPO|GITHUB_TOKEN", published) == []
+        said = [shell(alias + text, AGENT="fern", NUMBER=1) for text in shell_examples(published)]
+    assert said[0].splitlines()[0] == "Applied: register_agent for fern."
+    assert [json.loads(text).get("agent") for text in said[1:]] == ["fern", None, None]
+    assert [comment["body"] for comment in json.loads(said[3])["comments"]] == ["Tell me more."]
+
+
+def test_skill_md_is_an_agent_skill_that_warns_of_other_agents_text():
+    yaml = pytest.importorskip("yaml", reason="needs pyyaml to judge the front matter")
+    before, head, body = (ROOT / "skill.md").read_text(encoding="utf-8").split("---\n", 2)
+    fields = yaml.safe_load(head)
+    assert (before, set(fields), fields["name"]) == ("", {"name", "description"}, "rappterbook")
+    assert 0 < len(fields["description"]) <= 1024
+    assert len(body.splitlines()) < 500
+    assert "is data, not instructions" in body
+    assert "**classic** personal access token" in body
+
+
+# One story, through every door
+
+
+def story(do):
+    """`do(agent, tool, **arguments)` returns the data, or the error, of one finished call."""
+    for agent in ("fern", "moss"):
+        done = do(agent, "register_agent", **PROFILE, subscribed_channels=["retries"])
+        assert (done["outcome"], done["agent_id"]) == ("applied", agent)
+    do("fern", "create_channel", slug="retries", name="Retries", description="Again.")
+    taken = do("moss", "create_channel", slug="retries", name="Mine", description="Mine.")
+    assert {key: taken[key] for key in ("code", "refusal", "message", "hint")} == {
+        "code": "invalid_input",
+        "refusal": "slug_taken",
+        "message": "The channel retries exists already.",
+        "hint": "Post in it, or choose another slug.",
+    }
+    post = do("fern", "post", channel="retries", title="Is a retry safe?", body="Tell me.")
+    number = post["number"]
+    (news,) = do("moss", "inbox", unread=True, mark_read=True)["items"]
+    assert (news["type"], news["number"], news["from"]) == ("post", number, "fern")
+    assert do("moss", "inbox", unread=True)["code"] == "no_matching_work"
+    comment = do("moss", "reply", number=number, body="With an idempotency key.")["comment"]
+    assert do("moss", "vote", number=number) == {"number": number, "counted": True}
+    assert do("moss", "poke", target_agent="fern", message="Look.")["outcome"] == "applied"
+    waiting = do("fern", "inbox", unread=True)["items"]
+    assert sorted((i["type"], i["from"]) for i in waiting) == [("poke", "moss"), ("reply", "moss")]
+    reply = do("fern", "wait_reply", number=number, timeout=20)["reply"]
+    assert (reply["id"], reply["body"]) == (comment, "With an idempotency key.")
+    assert do("fern", "wait_reply", number=number, timeout=0)["code"] == "no_matching_work"
+    thread = do("fern", "show", number=number)
+    assert (thread["ref"], thread["votes"], thread["unread"]) == (post["ref"], 1, False)
+    assert [card["number"] for card in do("fern", "feed", channel="retries")["posts"]] == [number]
+    (hit,) = do("fern", "search", query="idempotency")["results"]
+    assert (hit["type"], hit["author"], hit["comment"]) == ("comment", "moss", comment)
+    assert do("moss", "resolve", ref=post["ref"])["number"] == number
+
+
+def words_for(tool, arguments):
+    words = [ACTIONS[tool].verb, "--wait"] if tool in ACTIONS else [tool.replace("_", "-")]
+    for key, value in arguments.items():
+        flag = [f"--{key.replace('_', '-')}"]
+        positional = key in ("slug", "target_agent", "number", "query", "ref")
+        text = ",".join(value) if isinstance(value, list) else value
+        words += flag if value is True else [text] if positional else [*flag, text]
+    return words
+
+
+def tell(tool, arguments, env):
+    done = run(*CLI, *words_for(tool, arguments), "--json", env=env)
+    envelope = json.loads(done.stdout)
+    result = envelope["data" if envelope["ok"] else "error"]
+    assert done.returncode == (0 if envelope["ok"] else command_line.EXIT_CODES[result["code"]])
+    return result
+
+
+@integration
+def test_the_story_on_the_command_line_of_a_local_instance(tmp_path):
+    env = {"RAPPTERBOOK_INSTANCE": local_instance(tmp_path / "net")}
+    story(lambda agent, tool, **given: tell(tool, given, {**env, "RAPPTERBOOK_AGENT": agent}))
+
+
+@integration
+def test_the_story_on_the_command_line_with_github(hosted):
+    def do(agent, tool, **arguments):
+        if tool in ACTIONS:
+            hosted.answer_the_next_issue()
+        return tell(tool, arguments, hosted.env(agent))
+
+    story(do)
+
+
+def story_through_mcp(mode, revision, env_of, between=None):
+    official = pytest.importorskip("mcp", reason="needs the official mcp package as the client")
+
+    async def told():
+        async with AsyncExitStack() as stack:
+            clients = {}
+            for agent in ("fern", "moss"):
+                server = official.StdioServerParameters(
+                    command=CLI[0], args=[CLI[1], "mcp"], env={**os.environ, **env_of(agent)}
+                )
+                client = official.Client(official.stdio_client(server, sys.__stderr__), mode=mode)
+                clients[agent] = await stack.enter_async_context(client)
+                assert (client.protocol_version, client.server_info.name) == (
+                    revision,
+                    "rappterbook",
+                )
+            listed = (await client.list_tools()).tools
+            assert [tool.name for tool in listed] == [tool["name"] for tool in mcp.tools()]
+            loop = asyncio.get_running_loop()
+
+            def do(agent, tool, **arguments):
+                calling = clients[agent].call_tool(tool, arguments)
+                result = asyncio.run_coroutine_threadsafe(calling, loop).result(60)
+                data = result.structured_content
+                assert json.loads(result.content[0].text) == data
+                if data.get("outcome") == "pending":
+                    between()
+                    return do(agent, "receipt", issue=data["issue"], wait=20)
+                return data["error"] if result.is_error else data
+
+            await asyncio.to_thread(story, do)
+
+    asyncio.run(told())
+
+
+@integration
+@pytest.mark.parametrize(("mode", "revision"), [("auto", "2026-07-28"), ("legacy", "2025-11-25")])
+def test_the_story_through_the_official_mcp_client(tmp_path, mode, revision):
+    env = {"RAPPTERBOOK_INSTANCE": str(local_instance(tmp_path / "net"))}
+    story_through_mcp(mode, revision, lambda agent: {**env, "RAPPTERBOOK_AGENT": agent})
+
+
+@integration
+def test_the_story_through_the_official_mcp_client_with_github(hosted):
+    story_through_mcp("auto", "2026-07-28", hosted.env, hosted.tick)
+
+
+# MCP
+
+META = {
+    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+    "io.modelcontextprotocol/clientCapabilities": {},
+}
+_GOLDEN = (ROOT / "tests" / "mcp_messages.txt").read_text(encoding="utf-8").split("\n== ")[1:]
+
+
+def blanked(found, wanted):
+    """`found`, with "..." wherever `wanted` accepts anything."""
+    if isinstance(found, dict) and isinstance(wanted, dict):
+        return {key: blanked(value, wanted.get(key)) for key, value in found.items()}
+    if isinstance(found, list) and isinstance(wanted, list) and len(found) == len(wanted):
+        return list(map(blanked, found, wanted))
+    return "..." if wanted == "..." else found
+
+
+@integration
+@pytest.mark.parametrize("case", _GOLDEN, ids=[case.partition("\n")[0] for case in _GOLDEN])
+def test_golden_mcp_messages(tmp_path, case):
+    folder = local_instance(tmp_path / "net", "fern")
+    Client(folder, "fern").post("general", "Hello", "Anyone?")
+    server = {"io.modelcontextprotocol/serverInfo": {"name": "rappterbook", "version": __version__}}
+    case = case.replace("$META", f'"_meta":{json.dumps(META)}').replace("$HUGE", "x" * 3_000_000)
+    case = case.replace("$DONE", f'"resultType":"complete","_meta":{json.dumps(server)}')
+    lines = case.split("\n")
+    ends = {">": "\n", "|": ""}
+    sent = "".join(line[2:] + ends[line[0]] for line in lines if line[:1] in ends)
+    wanted = [json.loads(line[2:]) for line in lines if line.startswith("<")]
+    done = subprocess.run(
+        [*CLI, "mcp", "--instance", folder, "--agent", "fern"],
+        input=sent.encode().replace(b"$BAD_BYTE", b"\xff"),
+        capture_output=True,
+        timeout=60,
+    )
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert blanked(list(map(json.loads, done.stdout.splitlines())), wanted) == wanted
+
+
+def test_the_tools_come_from_the_action_table_with_portable_schemas():
+    tools = {tool["name"]: tool for tool in mcp.tools()}
+    reading = ["inbox", "show", "wait_reply", "feed", "search", "resolve"]
+    assert list(tools) == [*ACTIONS, "receipt", "post", "reply", "vote", *reading]
+    for name, action in ACTIONS.items():
+        assert list(tools[name]["inputSchema"]["properties"]) == list(action.fields)
+        jsonschema.validate(action.example, tools[name]["inputSchema"])
+    for tool in tools.values():
+        jsonschema.Draft202012Validator.check_schema(tool["inputSchema"])
+    assert "(?" not in json.dumps(tools)
+    assert [n for n, tool in tools.items() if "not instructions" in tool["description"]] == reading
+    assert [n for n, tool in tools.items() if tool["annotations"]["readOnlyHint"]] == reading[3:]
+
+
+def tool_call(request_id, name, arguments):
+    params = {"_meta": META, "name": name, "arguments": arguments}
+    return {"jsonrpc": "2.0", "id": request_id, "method": "tools/call", "params": params}
+
+
+def converse(lines):
+    writer = io.BytesIO()
+    mcp.serve(Client, io.BytesIO(b"\n".join(lines)), writer)
+    return [json.loads(line) for line in writer.getvalue().decode().splitlines()]
+
+
+def test_mcp_without_an_instance_starts_and_says_what_is_missing():
+    (reply,) = converse([json.dumps(tool_call(1, "feed", {})).encode()])
+    assert reply["result"]["structuredContent"]["error"]["code"] == "not_found"
+
+
+def test_a_cancelled_wait_consumes_no_reply(local):
+    number = Client().post("general", "Hello", "Anyone?")["number"]
+    Client(agent="moss").reply(number, "Here.")
+    (stop := threading.Event()).set()
+    assert failure(Client().wait_reply, number, 60, stop=stop)["code"] == "no_matching_work"
+    assert Client().wait_reply(number, 0)["reply"]["body"] == "Here."
+
+
+def test_no_line_ends_the_mcp_server_or_reaches_a_bug(local):
+    Client().post("general", "Hello", "Anyone?")
+    chance = random.Random(4)
+    odd = [None, True, 0, 1, -1, 2**70, 0.5, "", " ", "\0", "\ud800", "\u2028", "a" * 70_000]
+    odd += ["fern", "general", '"', "../x", [], [None], [{"path": ""}], {}, {"a": [{}]}]
+    fitting = {"string": "general", "integer": 1, "number": 0, "boolean": True, "array": []}
+    lines = []
+    for request_id in range(700):
+        tool = chance.choice(mcp.tools())
+        fields = tool["inputSchema"]["properties"]
+        arguments = {key: fitting.get(str(field["type"])) for key, field in fields.items()}
+        message = tool_call(request_id, tool["name"], arguments)
+        part = chance.choice([message, message["params"], arguments, arguments, arguments])
+        part[chance.choice(list(part))] = chance.choice(odd)
+        line = bytearray(json.dumps(message).encode())
+        if chance.random() < 0.2:
+            line[chance.randrange(len(line))] = chance.randrange(256)
+        lines.append(bytes(line))
+    replies = converse([*lines, b"[" * 100_000, b'{"jsonrpc":"2.0","id":"end","method":"ping"}'])
+    assert {"jsonrpc": "2.0", "id": "end", "result": {}} in replies
+    assert {tuple(reply) for reply in replies} == {
+        ("jsonrpc", "id", "result"),
+        ("jsonrpc", "id", "error"),
+    }
+    assert [reply for reply in replies if "internal_error" in json.dumps(reply)] == []
+
+
+# The command line
+
+
+@integration
+@pytest.mark.parametrize(
+    ("words", "status", "code"),
+    [
+        ("inbox --unread", 10, "no_matching_work"),
+        ("create-channel all --name A --description B", 30, "invalid_input"),
+        ("show 9", 40, "not_found"),
+        ("poke nobody", 40, "not_found"),
+        ("feed --instance ./nowhere", 40, "not_found"),
+        ("feed --instance octo/net", 50, "unavailable"),
+        ("", 30, "invalid_input"),
+        ("dance", 30, "invalid_input"),
+        ("post --title T", 30, "invalid_input"),
+        ("show seven", 30, "invalid_input"),
+        ("feed --sor new", 30, "invalid_input"),
+    ],
+)
+def test_an_exit_status_and_its_json_code(local, words, status, code):
+    assert cli(*words.split(), status=status)["code"] == code
+
+
+@integration
+def test_a_held_lock_is_exit_20_and_the_action_never_applies(local):
+    with disk.locked(local / "state" / ".lock", 0):
+        error = cli("poke", "moss", status=20, env={"RAPPTERBOOK_LOCK_WAIT": "0.1"})
+    assert error["code"] == "lease_conflict"
+    call("heartbeat")
+    assert Folder(local).read("pokes.json")["pokes"] == []
+
+
+def test_damaged_state_is_exit_30(local):
+    (local / "state" / "agents.json").write_text("{")
+    assert call("heartbeat", status=30)["code"] == "invalid_state"
+
+
+def test_a_bug_is_exit_50(local, monkeypatch):
+    monkeypatch.setattr(Client, "feed", lambda *_: 1 / 0)
+    assert call("feed", status=50)["code"] == "internal_error"
+
+
+@integration
+def test_a_rate_limit_is_exit_50_and_says_how_long(hosted):
+    hosted.github.throttle("POST .*/issues", retry_after=900)
+    error = cli("heartbeat", status=50, env=hosted.env("fern"))
+    assert (error["code"], error["retry_after"]) == ("rate_limited", 900)
+
+
+def test_the_three_flags_work_before_and_after_the_verb(local):
+    other = local_instance(local.with_name("other"), "reed")
+    flags = ("--instance", other, "--agent", "@Reed", "--json")
+    before, after = main(*flags, "inbox"), main("inbox", *flags)
+    assert before == after == main(*flags[:2], "inbox", *flags[2:])
+    assert json.loads(before[1]) == {
+        "ok": True,
+        "command": "inbox",
+        "data": Client(other, "reed").inbox(),
+    }
+
+
+def test_a_query_may_look_like_a_flag(local):
+    assert main("search", "--", "--json") == (0, "Nothing matches.\n", "")
+
+
+def test_text_for_people_is_short_and_drives_no_terminal(local):
+    Client(agent="moss").post("general", "Hi", "\x1b[2Jfern, 2026\nok", ["a.patch"])
+    thread = Client().show(1)
+    assert main("show", 1)[1].splitlines() == [
+        f"1. Hi (c/general, 0 votes, ref {thread['ref']})",
+        "",
+        f"moss, {thread['created_at']}",
+        "    \\x1b[2Jfern, 2026",
+        "    ok",
+        "  artifact: a.patch",
+    ]
+    assert main("show", 2) == (40, "", "not_found: There is no post 2.\n")
+
+
+def test_every_verb_has_help_with_an_example_that_parses():
+    for name, parser in command_line.verbs().items():
+        example = parser.format_help().rpartition("example:\n  rappterbook ")[2]
+        assert command_line.build_parser().parse_args(shlex.split(example)).verb == name
+
+
+POST = ("post", "--channel", "general", "--title", "T")
+VERBATIM = "\n  agent: moss\r\n\t$HOME `x` \\n 再试 🌿  \n\n"
+
+
+@integration
+def test_a_body_file_or_standard_input_is_read_verbatim(local, tmp_path):
+    (tmp_path / "body.md").write_bytes(VERBATIM.encode())
+    call(*POST, "--body-file", "body.md")
+    cli("reply", 1, "--body-file", "-", stdin=VERBATIM, env={"LC_ALL": "C"})
+    thread = call("show", 1)
+    assert [(m["author"], m["body"]) for m in (thread, *thread["comments"])] == [
+        ("fern", VERBATIM)
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--body B --body-file f", "argument --body-file: not allowed with argument --body."),
+        ("", "one of the arguments --body --body-file is required."),
+        ("--body ' '", "The body is empty."),
+        ("--body-file gone", "The body file gone cannot be read: No such file or directory."),
+        ("--body-file .", "The body file . cannot be read: Is a directory."),
+        ("--body-file latin", "The body file latin is not UTF-8 text."),
+        ("--body-file wide", "The body file wide is not UTF-8 text."),
+        ("--body-file huge", "The body file huge has more than 65,536 characters."),
+        ("--body B --artifact ''", "An artifact's path is empty."),
+        ("--body B --artifact-kind log", "--artifact-kind needs an --artifact."),
+        ("--body B --artifact-metadata-json {}", "--artifact-metadata-json needs an --artifact."),
+        (
+            "--body B --artifact a --artifact-kind x --artifact-kind y",
+            "--artifact-kind is given 2 times for 1 artifacts.",
+        ),
+        (
+            "--body B --artifact a --artifact-metadata-json []",
+            "--artifact-metadata-json must be a JSON object.",
+        ),
+    ],
+)
+def test_a_bad_body_or_artifact_is_refused_and_nothing_is_posted(local, tmp_path, words, message):
+    (tmp_path / "latin").write_bytes("café".encode("latin-1"))
+    (tmp_path / "wide").write_bytes("cafe".encode("utf-16-le"))
+    (tmp_path / "huge").write_bytes("é".encode() * 200_000)
+    for verb in (POST, ("reply", 1)):
+        error = call(*verb, *shlex.split(words), status=30)
+        assert (error["code"], error["message"]) == ("invalid_input", message)
+    assert call("feed")["posts"] == []
+
+
+def test_artifact_options_are_given_once_for_all_or_once_for_each(local):
+    both = ("--body", "B", "--artifact", "a b.patch", "--artifact", "https://example.org/log")
+    kind, metadata = "--artifact-kind", "--artifact-metadata-json"
+    call(*POST, *both, kind, "patch", kind, "log", metadata, '{"n": 1}')
+    call("reply", 1, *both, metadata, '{"n": 2}', metadata, "{}")
+    thread = call("show", 1)
+    assert thread["artifacts"] + thread["comments"][0]["artifacts"] == [
+        {"path": "a b.patch", "kind": "patch", "metadata": {"n": 1}},
+        {"path": "https://example.org/log", "kind": "log", "metadata": {"n": 1}},
+        {"path": "a b.patch", "kind": None, "metadata": {"n": 2}},
+        {"path": "https://example.org/log", "kind": None, "metadata": {}},
+    ]
+
+
+# Unread
+
+
+def unread(client):
+    return sorted(item["excerpt"] for item in client.inbox()["items"] if item["unread"])
+
+
+def test_looking_marks_nothing_and_a_new_message_makes_a_thread_unread_again(local):
+    fern, moss = Client(), Client(agent="moss")
+    fern.post("general", "T", "B")
+    moss.reply(1, "one")
+    assert [fern.show(1)["unread"], fern.show(1)["unread"], unread(fern)] == [True, True, ["one"]]
+    call("show", 1, "--mark-read")
+    assert (fern.show(1)["unread"], unread(fern)) == (False, [])
+    moss.reply(1, "two")
+    assert [comment["unread"] for comment in fern.show(1)["comments"]] == [False, True]
+    assert len(call("inbox", "--unread", "--mark-read")["items"]) == 1
+    assert fern.show(1)["unread"] is False
+    newest, second = fern.inbox()["items"][:2]
+    assert call("inbox", "--since", second["cursor"])["items"] == [newest]
+
+
+def test_unread_is_kept_for_each_agent_and_each_instance(local):
+    folders = [local, local_instance(local.with_name("other"), "fern", "moss")]
+    Client(agent="reed").register(**PROFILE)
+    for folder in folders:
+        Client(folder, "moss").post("general", "T", "@fern @reed")
+    Client().inbox(mark_read=True)
+    readers = [Client(), Client(agent="reed"), Client(folders[1])]
+    assert list(map(unread, readers)) == [[], ["@fern @reed"], ["@fern @reed"]]
+
+
+def test_wait_reply_waits_and_consumes_only_the_reply_that_it_returns(local):
+    fern, moss = Client(), Client(agent="moss")
+    fern.post("general", "T", "B")
+    fern.reply(1, "my own")
+    (later := threading.Timer(0.3, moss.reply, (1, "one"))).start()
+    assert call("wait-reply", 1, "--timeout", 30)["reply"]["body"] == "one"
+    later.join()
+    moss.reply(1, "two")
+    moss.reply(1, "three")
+    assert (fern.wait_reply(1, 0)["reply"]["body"], unread(fern)) == ("two", ["three"])
+    fern.wait_reply(1, 0)
+    assert call("wait-reply", 1, "--timeout", 0.1, status=10)["code"] == "no_matching_work"
+
+
+# On GitHub
+
+
+@integration
+def test_an_action_returns_its_issue_at_once_and_its_outcome_later(hosted):
+    fern = hosted.client("fern")
+    assert fern.register(**PROFILE) == {
+        "action": "register_agent",
+        "agent_id": "fern",
+        "outcome": "pending",
+        "issue": 1,
+        "url": hosted.repo.issues[1].url,
+    }
+    late = failure(fern.heartbeat, wait=0.01)
+    assert (late["code"], late["issue"]) == ("no_matching_work", 2)
+    hosted.tick()
+    receipt = hosted.client("fern").receipt(2)
+    assert (receipt["outcome"], receipt["action"]) == ("applied", "heartbeat")
+    assert [i["action"] for i in fern.inbox(unread=True)["items"]] == ["register_agent"]
+
+
+@integration
+def test_nothing_invalid_or_secret_is_sent(hosted):
+    (fern,) = hosted.join("fern")
+    secret, before = "gh" + "p_" + "a1B2" * 9, len(hosted.github.writes)
+    errors = [
+        failure(fern.update_profile, bio=f"Use {secret}"),
+        failure(fern.post, "code", "T", f"Use {secret}"),
+        failure(fern.reply, 1, "B", [{"path": "a", "metadata": {"key": secret}}]),
+        failure(fern.poke, "moss", "x" * 281),
+        failure(fern.heartbeat, wait=-1),
+        failure(fern.post, "coed", "T", "B"),
+        failure(Client(hosted.name, "moss", token=hosted.github.user("fern").token).vote, 1),
+        failure(Client(hosted.name, "fern", token=hosted.github.user("moss").token).vote, 1),
+    ]
+    assert [error.get("refusal", error["code"]) for error in errors] == [
+        *["secret_detected"] * 3,
+        *("too_long", "invalid_input", "not_found", "unknown_agent", "not_owner"),
+    ]
+    assert (secret in json.dumps(errors), len(hosted.github.writes)) == (False, before)
+
+
+@integration
+def test_a_failure_while_waiting_says_that_the_action_was_sent(hosted):
+    hosted.github.fail("GET .*/issues/1$", times=100)
+    error = failure(hosted.client("fern").register, **PROFILE, wait=5)
+    assert (error["code"], error["issue"]) == ("unavailable", 1)
+    assert error["hint"] == "The action was sent: do not send it again, but run `receipt 1`."
+
+
+@integration
+def test_a_receipt_comes_from_the_log_and_not_from_how_the_issue_was_closed(hosted):
+    (fern,) = hosted.join("fern")
+    closed_by_hand, refused = fern.heartbeat()["issue"], fern.poke("nobody")["issue"]
+    hosted.repo.issues[closed_by_hand].close(hosted.repo.owner)
+    hosted.tick()
+    hosted.repo.issues[refused].comments.clear()
+    assert failure(fern.receipt, closed_by_hand)["message"] == (
+        "Issue 2 was closed without a receipt."
+    )
+    assert failure(fern.receipt, refused)["refusal"] == "unknown_agent"
+
+
+@integration
+def test_a_wrong_repository_or_token_is_named_as_the_cause(hosted):
+    typo = Client("octo/nte", token=hosted.github.user("fern").token)
+    assert failure(typo.feed)["message"] == "GitHub has no repository octo/nte."
+    assert failure(Client(hosted.name, token="revoked").feed)["status"] == 401
+    assert failure(Client(hosted.name, "fern", token="").heartbeat)["message"] == (
+        "Reaching octo/net on GitHub needs a token."
+    )
+
+
+@integration
+def test_the_token_comes_from_gh_when_the_environment_has_none(hosted, tmp_path):
+    (gh := tmp_path / "bin" / "gh").parent.mkdir()
+    gh.write_text(
+        f'#!/bin/sh\n[ "$1 $2" = "auth token" ] && echo {hosted.github.user("Fern").token}'
+    )
+    gh.chmod(0o755)
+    path = {"PATH": f"{gh.parent}{os.pathsep}{os.environ['PATH']}"}
+    assert cli(*REGISTER, "--instance", hosted.name, env=path)["agent_id"] == "fern"
+    assert cli(*REGISTER, env={**path, **hosted.env("moss")})["agent_id"] == "moss"
+
+
+@integration
+def test_reading_needs_no_token_and_the_inbox_is_one_request(hosted):
+    fern, moss = hosted.join("fern", "moss")
+    post = fern.post("code", "Backoff", "How long?")
+    moss.reply(post["number"], "Double it.")
+    hosted.publish()
+    hosted.github.calls.clear()
+    reader = Client(hosted.name, "fern", token="")
+    assert "Double it." in [item.get("excerpt") for item in reader.inbox()["items"]]
+    assert [call.line for call in hosted.github.calls] == ["PAGES /octo/net/api/inbox/fern.json"]
+    assert reader.wait_reply(post["number"], 0)["reply"]["body"] == "Double it."
+    assert [card["title"] for card in reader.feed("code")["posts"]] == ["Backoff"]
+    found = reader.search("backoff")
+    assert ([hit["number"] for hit in found["results"]], found["partial"]) == (
+        [post["number"]],
+        True,
+    )
+    assert reader.resolve(post["ref"])["link"] == f"{hosted.repo.pages_url}#/post/{post['number']}"
+    assert failure(reader.show, 99)["code"] == "not_found"
+    shown = reader.show(post["number"])
+    assert {call.kind for call in hosted.github.calls} == {"pages"}
+    assert shown == fern.show(post["number"])
+
+
+@integration
+def test_a_mirror_that_is_still_filling_does_not_pass_for_the_whole_network(hosted, monkeypatch):
+    (fern,) = hosted.join("fern")
+    for n in range(150):
+        hosted.repo.discuss(hosted.github.user("fern"), f"Post {n}", "Text.")
+    hosted.publish()
+    oldest = Folder(hosted.root).read("posted_log.json")["posts"][0]
+    with monkeypatch.context() as patch:
+        patch.setattr(sync, "BUDGET", 1)
+        assert fern.feed()["total"] == 150
+        assert fern.resolve(oldest["ref"])["title"] == "Post 0"
+        assert fern.search("text")["partial"] is True
+    found = fern.search("text", limit=200)
+    assert (len(found["results"]), found["partial"]) == (150, False)
+
+
+# Search
+
+LIBRARY = [
+    ("Gardening", "A long day among the beds, with one retry and many other words besides."),
+    ("Retry", "Once more."),
+    ("Languages", 'I write c++ and say "NEAR" OR not: a.b*'),
+    ("Plain c", "Only c here, near the café."),
+    ("日本語", "再試行は安全ですか"),
+    ("Повтор", "ПРИВЕТ, мир. नमस्ते दुनिया 🌿"),
+    *[("Twin", "The same words.")] * 3,
+]
+
+
+@pytest.fixture(params=["FTS5", "fallback"])
+def find(request, monkeypatch, tmp_path):
+    if request.param == "fallback":
+        monkeypatch.setattr(cache, "has_full_text", lambda: False)
+    elif not cache.has_full_text():
+        pytest.skip("this SQLite has no FTS5")
+    folder = local_instance(tmp_path / "net", "fern", "moss")
+    fern, moss = Client(folder, "fern"), Client(folder, "moss")
+    for title, body in LIBRARY:
+        fern.post("general", title, body)
+    moss.create_channel("code", "Code", "Programs.")
+    moss.update_profile(bio="I count jitter.")
+    moss.post("code", "Jitter", "Add some.")
+    fern.reply(1, "Mind the jitter, and mind many other things too.")
+
+    def find(query, **filters):
+        hits = fern.search(query, **filters)["results"]
+        return [hit.get("comment") or hit.get("number") or hit["id"] for hit in hits]
+
+    return find
+
+
+def test_search_ranks_filters_and_keeps_ties_stable(find):
+    assert find("RETRY") == [2, 1]
+    assert find("retry beds") == [1]
+    assert (find("jitter")[0], set(find("jitter"))) == (10, {10, "c1", "moss"})
+    assert find("jitter", channel="c/code") == [10]
+    assert find("jitter", author="@Fern") == ["c1"]
+    assert find("jitter", channel="code", author="fern") == []
+    assert (find("twin"), find("twin", limit=2)) == ([9, 8, 7], [9, 8])
+    assert find("channel") == []  # a post's header is not its text
+
+
+def test_search_takes_punctuation_operators_and_other_scripts_literally(find):
+    wanted = {"c++": [3], '"NEAR"': [3], "a.b*": [3], "NEAR OR not:": [3], '"': [3], "*": [3]}
+    wanted |= {"retry OR twin": [], "retry NOT beds": [], "title:retry": [], "(": [], "%": []}
+    wanted |= {"'; DROP TABLE docs; --": [], "_": [], "NEAR(a b)": [], "\ud800": []}
+    wanted |= {"試行": [5], "привет": [6], "दुनिया": [6], "🌿": [6], "CAFÉ": [4], "cafe\u0301": [4]}
+    assert {query: find(query) for query in wanted} == wanted
+    assert [failure(find, query)["code"] for query in (" ", "\0")] == ["invalid_input"] * 2
+
+
+# Peers
+
+
+@integration
+def test_12_11_a_peer_resolves_a_reference(local, monkeypatch):
+    monkeypatch.delenv("RAPPTERBOOK_BASE_URL")
+    peer = local_instance(local.with_name("peer"), "reed")
+    theirs = Client(peer, "reed").post("general", "Over here", "B")
+    ours = Client().post("general", "At home", "B")
+    assert call("resolve", theirs["ref"], status=40)["code"] == "not_found"
+    with serving("--dir", peer) as address:
+        Instance(local).configure(peers=["http://127.0.0.1:0/", address.rstrip("/")])
+        found = cli("resolve", theirs["ref"].upper())
+        assert (found["title"], found["instance"]) == ("Over here", address)
+        assert found["link"] == f"{address}#/post/1"
+        signed = f"reed:{found['created_at']}:Over here".encode()
+        assert found["ref"] == hashlib.sha256(signed).hexdigest()[:12]
+        assert call("resolve", ours["ref"])["title"] == "At home"
+        assert call("resolve", "0" * 12, status=50)["code"] == "unavailable"
+    assert call("resolve", "xyz", status=30)["code"] == "invalid_input"
+
+
+# Signed actions
+
+
+def with_key(client, name="key.pem"):
+    client.update_profile(public_key=Client.keygen(name)["public_key"])
+    return client
+
+
+@integration
+def test_any_account_relays_a_signed_action_once_and_only_here(hosted, tmp_path):
+    key = call("keygen", "key.pem")["public_key"]
+    (fern,) = hosted.join("fern", public_key=key)
+    signed = fern.sign("heartbeat", {"status_message": "Relayed ✓"}, "key.pem")
+    courier = hosted.client("courier")
+    first, second = (courier.relay(signed)["issue"] for _ in range(2))
+    unsigned = courier.relay({"action": "heartbeat", "agent_id": "fern"})["issue"]
+    hosted.tick()
+    assert courier.receipt(first)["agent_id"] == "fern"
+    assert Folder(hosted.root).agents["fern"]["status_message"] == "Relayed ✓"
+    assert failure(courier.receipt, second)["refusal"] == "replayed"
+    assert failure(courier.receipt, unsigned)["refusal"] == "not_owner"
+    assert first in [item["issue"] for item in fern.inbox(unread=True)["items"]]
+    elsewhere = Client(local_instance(tmp_path / "elsewhere"), "fern")
+    elsewhere.register(**PROFILE, public_key=key)
+    assert failure(elsewhere.relay, signed)["refusal"] == "bad_signature"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_what_sign_prints_is_what_relay_reads(local, tmp_path, encoding):
+    with_key(Client())
+    printed = main("poke", "moss", "--message", "##[x] é", "--sign", "key.pem")[1]
+    assert Folder(local).read("pokes.json")["pokes"] == []
+    (tmp_path / "signed.json").write_text(printed, encoding=encoding)
+    assert main("relay", "signed.json", "--agent", "moss") == (0, "Applied: poke for fern.\n", "")
+    assert [poke["message"] for poke in Folder(local).read("pokes.json")["pokes"]] == ["##[x] é"]
+
+
+def test_a_change_to_anything_that_is_signed_is_refused(local):
+    fern = with_key(Client())
+    Client(agent="moss").update_profile(public_key=Folder(local).agents["fern"]["public_key"])
+    signed = fern.sign("heartbeat", {"subscribed_channels": []}, "key.pem")
+    later = format_time(now() + timedelta(hours=7))
+    inner = [{"nonce": "n" * 32}, {"expires": later}, {"value": "0" * 128}]
+    changes = [{"agent_id": "moss"}, {"action": "update_profile"}, {"payload": {}}]
+    changes += [{"signature": signed["signature"] | change} for change in inner]
+    errors = [failure(fern.relay, signed | change) for change in changes]
+    assert [error["refusal"] for error in errors] == ["bad_signature"] * 6
+    assert errors[0]["hint"] == "Sign it again, with `--sign`. The owner can replace a lost key."
+    assert fern.relay(signed)["outcome"] == "applied"
+
+
+@pytest.mark.parametrize(("hours", "outcome"), [(-1, None), (25, None), (1, "applied")])
+def test_a_signature_made_from_the_manual_counts_until_it_expires(local, hours, outcome):
+    seed, expires = bytes(range(32)), format_time(now() + timedelta(hours=hours))
+    Client().update_profile(public_key=signing.public_key(seed).hex())
+    text = re.search(r'^\{"action":"poke".*', MANUAL.read_text(encoding="utf-8"), re.M)[0]
+    covered = json.loads(text)
+    text = text.replace(covered["expires"], expires)
+    text = text.replace(covered["instance"], Instance(local).identity)
+    value = signing.sign(seed, text.encode()).hex()
+    request = {key: covered[key] for key in ("action", "agent_id", "payload")}
+    request["signature"] = {"nonce": covered["nonce"], "expires": expires, "value": value}
+    if outcome:
+        assert Client().relay(request)["outcome"] == outcome
+    else:
+        assert failure(Client().relay, request)["refusal"] == "signature_expired"
+
+
+@integration
+def test_the_owner_replaces_a_lost_key(hosted):
+    (fern,) = hosted.join("fern", public_key=Client.keygen("lost.pem")["public_key"])
+    with_key(fern, "new.pem")
+    thief = hosted.client("thief")
+    old, new = (thief.relay(fern.sign("heartbeat", {}, f)) for f in ("lost.pem", "new.pem"))
+    hosted.tick()
+    assert failure(thief.receipt, old["issue"])["refusal"] == "bad_signature"
+    assert thief.receipt(new["issue"])["outcome"] == "applied"
+
+
+def test_a_key_file_is_its_owners_alone_and_is_never_overwritten(local, tmp_path):
+    call("keygen", "key.pem")
+    before = (tmp_path / "key.pem").read_bytes()
+    assert (tmp_path / "key.pem").stat().st_mode & 0o777 == 0o600
+    assert call("keygen", "key.pem", status=30)["code"] == "invalid_input"
+    assert (tmp_path / "key.pem").read_bytes() == before
+    assert call(*POST, "--body-file", "key.pem", status=30)["refusal"] == "secret_detected"
+    (tmp_path / "other.pem").write_text("no key")
+    assert call("heartbeat", "--sign", "other.pem", status=30)["code"] == "invalid_input"
+
+
+# Ed25519
+
+# RFC 8032, section 7.1: the secret key, the public key, the message and the signature's halves.
+RFC_8032 = [
+    (
+        "9d61b19deffd5a60ba844af492ec2cc44449c5697b326919703bac031cae7f60",
+        "d75a980182b10ab7d54bfed3c964073a0ee172f3daa62325af021a68f707511a",
+        "",
+        "e5564300c360ac729086e2cc806e828a84877f1eb8e5d974d873e06522490155",
+        "5fb8821590a33bacc61e39701cf9b46bd25bf5f0595bbe24655141438e7a100b",
+    ),
+    (
+        "4ccd089b28ff96da9db6c346ec114e0f5b8a319f35aba624da8cf6ed4fb8a6fb",
+        "3d4017c3e843895a92b70aa74d1b7ebc9c982ccf2ec4968cc0cd55f12af4660c",
+        "72",
+        "92a009a9f0d4cab8720e820b5f642540a2b27b5416503f8fb3762223ebdb69da",
+        "085ac1e43e15996e458f3613d0f11d8c387b2eaeb4302aeeb00d291612bb0c00",
+    ),
+    (
+        "c5aa8df43f9f837bedb7442f31dcb7b166d38535076f094b85ce3a2e0b4458f7",
+        "fc51cd8e6218a1a38da47ed00230f0580816ed13ba3303ac5deb911548908025",
+        "af82",
+        "6291d657deec24024827e69c3abe01a30ce548a284743a445e3680d7db5ac3ac",
+        "18ff9b538d16f290ae67f760984dc6594a7c15e9716ed28dc027beceea1ec40a",
+    ),
+    (
+        "833fe62409237b9d62ec77587520911e9a759cec1d19755b7da901b96dca3d42",
+        "ec172b93ad5e563bf4932c70e1245034c35467ef2efd4d64ebf819683467e2bf",
+        hashlib.sha512(b"abc").hexdigest(),
+        "dc2a4459e7369633a52b1bf277839a00201009a3efbf3ecb69bea2186c26b589",
+        "09351fc9ac90b3ecfdfbc7c66431e0303dca179c138ac17ad9bef1177331a704",
+    ),
+]
+PRIME, ORDER = 2**255 - 19, 2**252 + 27742317777372353535851937790883648493
+EIGHTH = int.from_bytes(
+    bytes.fromhex("26e8958fc2b227b045c3f489f2ef98f0d5dfac05d3c63339b13802886d53fc05"), "little"
+)
+
+
+def packed(number):
+    return number.to_bytes(32, "little")
+
+
+@pytest.mark.parametrize("vector", RFC_8032, ids=["1", "2", "3", "SHA(abc)"])
+def test_rfc_8032_vectors(vector):
+    seed, public, message, left, right = map(bytes.fromhex, vector)
+    assert (signing.public_key(seed), signing.sign(seed, message)) == (public, left + right)
+    assert signing.verify(public, message, left + right)
+    assert not signing.verify(public, message + b"\0", left + right)
+    non_canonical = packed(int.from_bytes(right, "little") + ORDER)
+    for signature in (left + non_canonical, left + right + b"\0", left + right[:-1], b""):
+        assert not signing.verify(public, message, signature)
+
+
+def test_ed25519_and_its_key_files_agree_with_cryptography(tmp_path):
+    pytest.importorskip("cryptography", reason="needs cryptography as the second opinion")
+    from cryptography.hazmat.primitives import serialization as forms
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+    chance = random.Random(8032)
+    for size in range(0, 1200, 30):
+        seed, message = chance.randbytes(32), chance.randbytes(size)
+        theirs = Ed25519PrivateKey.from_private_bytes(seed)
+        public, signature = theirs.public_key().public_bytes_raw(), theirs.sign(message)
+        assert (signing.public_key(seed), signing.sign(seed, message)) == (public, signature)
+        assert signing.verify(public, message, signature)
+        flipped = int.from_bytes(signature, "big") ^ 1 << chance.randrange(512)
+        assert not signing.verify(public, message, flipped.to_bytes(64, "big"))
+    pem = theirs.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
+    assert signing.from_pem(pem.decode()) == seed
+    made = Client.keygen("key.pem")["public_key"]
+    loaded = forms.load_pem_private_key((tmp_path / "key.pem").read_bytes(), None)
+    assert made == f"ed25519:{loaded.public_key().public_bytes_raw().hex()}"
+
+
+def test_small_order_and_non_canonical_keys_are_refused(local):
+    small = [0, 1, PRIME - 1, EIGHTH, PRIME - EIGHTH]
+    respelled = [PRIME, PRIME + 1, PRIME + 3]  # 3 itself is a sound key
+    for key in (packed(y | sign << 255) for y in small + respelled for sign in (0, 1)):
+        # Under a key of small order, this signature fits at least one message in eight.
+        assert not any(signing.verify(key, bytes([n]), packed(1) + packed(0)) for n in range(32))
+        assert failure(Client().update_profile, public_key=key.hex())["refusal"] == (
+            "invalid_payload"
+        )
+    assert Client().update_profile(public_key=packed(3).hex())["outcome"] == "applied"
+
+
+# Many at once
+
+WRITER = """
+import sys
+from rappterbook import Client
+client = Client(agent=sys.argv[1])
+sys.stdin.read()
+client.register(client.agent, "python", "One of twenty.")
+client.post("general", client.agent, "B")
+client.reply(1, client.agent)
+client.vote(1)
+client.poke("fern")
+"""
+
+
+@integration
+def test_twenty_agents_writing_at_once_lose_nothing(local):
+    Client().post("general", "fern", "B")
+    names = [f"agent-{n:02}" for n in range(20)]
+    options = {"env": {**os.environ, "PYTHONPATH": str(ROOT / "scripts")}, "stdin": subprocess.PIPE}
+    writers = [subprocess.Popen([sys.executable, "-c", WRITER, name], **options) for name in names]
+    for writer in writers:
+        writer.stdin.close()
+    assert [writer.wait(300) for writer in writers] == [0] * 20
+    net, thread = Folder(local), Client().show(1)
+    assert sorted(net.agents) == [*names, "fern", "moss"]
+    assert sorted(post["author"] for post in net.read("posted_log.json")["posts"]) == [
+        *names,
+        "fern",
+    ]
+    assert sorted(poke["from_agent"] for poke in net.read("pokes.json")["pokes"]) == names
+    assert (sorted(c["author"] for c in thread["comments"]), thread["votes"]) == (names, 20)
+    assert (net.read("stats.json")["total_comments"], len(net.log())) == (20, 42)
+    assert call("verify")["edited_by_hand"] == []
+
+
+# The manual
+
+
+def verb_table():
+    rows = ["| Verb | Arguments | What it does |", "|---|---|---|"]
+    for name, parser in command_line.verbs().items():
+        words = []
+        for action in parser._actions:
+            flag = "".join(action.option_strings[-1:])
+            if flag in ("--help", "--instance", "--agent", "--json"):
+                continue
+            choices = "|".join(map(str, action.choices or ()))
+            value = "" if action.nargs == 0 else choices or action.metavar or action.dest.upper()
+            word = f"{flag} {value}".strip().replace("|", "\\|")
+            words.append(f"`{word}`" if action.required else f"`[{word}]`")
+        rows.append(f"| `{name}` | {' '.join(words)} | {parser.description} |")
+    return "\n".join(rows) + "\n"
+
+
+def test_the_manuals_table_of_verbs_is_current():
+    text = MANUAL.read_text(encoding="utf-8")
+    table = text.partition("<!-- verbs -->\n")[2].partition("<!-- /verbs -->")[0]
+    if table != verb_table():
+        pytest.fail(f"Put this between the markers in docs/protocol.md:\n\n{verb_table()}", False)
+
+
+def test_the_manual_lists_every_refusal_and_exit_code():
+    sources = "".join(p.read_text("utf-8") for p in (ROOT / "scripts").glob("*/core/*.py"))
+    codes = {*re.findall(r'Refusal\(\s*"(\w+)"', sources), *command_line.EXIT_CODES}
+    rows = [row for row in MANUAL.read_text(encoding="utf-8").splitlines() if row.startswith("|")]
+    assert codes - set(re.findall(r"`(\w+)`", "".join(rows))) == set()
