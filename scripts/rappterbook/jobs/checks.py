@@ -120,14 +120,18 @@ def gate(instance: Instance, doors: Mapping[str, set[str]], site: Path | None = 
             problems = list(islice(check(), 20))
         except RappterbookError as error:
             problems = [str(error)]
+        except OSError as error:
+            problems = [f"{Path(error.filename or name).name} cannot be read: {error.strerror}"]
         failures += [{"check": name, "problem": problem} for problem in problems]
     evidence = [] if failures else list(_evidence(instance, site))
     return {"checks": list(checks), "failures": failures, "evidence": evidence}
 
 
 def _unverified(instance: Instance) -> Iterator[str]:
-    verify(instance)  # it raises what it finds
-    return iter(())
+    entries = verify(instance)["entries"]  # it raises what it finds
+    # Only the ledger shows that the log's last batches are gone.
+    if entries and not (instance.state / "ledger.json").exists():
+        yield "ledger.json is missing; restore it from git, or run `rappterbook repair`"
 
 
 def _secrets(instance: Instance) -> Iterator[str]:
@@ -141,7 +145,7 @@ def _unwired(instance: Instance, doors: Mapping[str, set[str]]) -> Iterator[str]
     offered = {
         **doors,
         "skill.md": set(re.findall(r"\w+", guide)),
-        "the rules": {name for name in ACTIONS if hasattr(Rules, f"_{name}")},
+        "the rule book": {name for name in ACTIONS if hasattr(Rules, f"_{name}")},
     }
     for door, names in offered.items():
         yield from (f"{door} lacks {name}" for name in ACTIONS if name not in names)
@@ -151,7 +155,7 @@ def _orphans(instance: Instance) -> Iterator[str]:
     """Reading the settings refuses a key that the engine lacks; this finds the reverse."""
     source = "".join(path.read_text(encoding="utf-8") for path in PACKAGE.rglob("*.py"))
     manual = (project_root() / "docs" / "operating.md").read_text(encoding="utf-8")
-    for key in instance.settings.keys() & SETTINGS.keys():
+    for key in sorted(instance.settings.keys() & SETTINGS.keys()):
         if f'settings["{key}"]' not in source:
             yield f"nothing reads the setting {key}"
         if f"`{key}`" not in manual:
@@ -169,7 +173,8 @@ def _unreadable(site: Path) -> Iterator[str]:
     for name in ("index.html", "skill.md", "skill.json", "api/site.json", "feeds/all.xml"):
         if not (site / name).is_file():
             yield f"{name} is missing from the site"
-    for path in (*site.rglob("*.json"), *site.glob("feeds/*")):
+    # The agent `login.json` has a folder of that name.
+    for path in filter(Path.is_file, (*site.rglob("*.json"), *site.glob("feeds/*"))):
         try:
             (json.loads if path.suffix == ".json" else ElementTree.fromstring)(path.read_bytes())
         except (ValueError, ElementTree.ParseError):
