@@ -464,7 +464,8 @@ def _counters(site: Target) -> None:
 
 @scenario("state.secrets")
 def _secrets(site: Target) -> None:
-    for path in map(site.path, STATE):
+    for name in STATE:
+        site.json(path := site.path(name), {next(iter(STATE[name])): object})
         if found := SECRET.search(site.file(path)):
             raise Failed(f"no token or private key in {path}", f"one at byte {found.start()}")
 
@@ -731,7 +732,7 @@ class Trial:
     """The Issues of one run. They act for LOGIN.conform, which is all that a run leaves behind."""
 
     def __init__(self, site: Target, token: str) -> None:
-        """Sends nothing, and refuses a target that would have the token go somewhere else."""
+        """Writes nothing yet, and refuses a target that would have the token go somewhere else."""
         self._site, self._token = site, token
         self._api = (os.environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/")
         self._interval = _write_interval()
@@ -747,8 +748,12 @@ class Trial:
         self.mark = os.urandom(6).hex()  # tells this run's writes from an earlier one's
         self.numbers: dict[str, int] = {}
         self.stopped = True
-        self.agent = ""
         self._closed: dict[str, Json] = {}
+        try:
+            login = self._ask("GET", "/user")["login"]
+        except Failed as failure:  # no fault of the target's
+            raise InvalidInput(f"GitHub did not accept the token ({failure.args[1]}).") from None
+        self.agent = f"{login.lower().replace('[bot]', '--bot')}.conform"
 
     def _call(self, method: str, path: str, body: Json | None = None) -> tuple[int, Any]:
         if body:
@@ -794,8 +799,6 @@ class Trial:
         return len(self._closed) == len(self.numbers)
 
     def send_all(self) -> None:
-        login = self._ask("GET", "/user")["login"]
-        self.agent = f"{login.lower().replace('[bot]', '--bot')}.conform"
         nobody = f"nobody-{self.mark}"
         self._send("register", "register_agent", _PROFILE)
         self._send("confirm", "register_agent", _PROFILE)
@@ -1043,5 +1046,7 @@ def render(data: Json) -> str:
     lines.append(f"Total: {counts(data)}. It {verdict} at level {data['level']}.")
     if data["not_tried"]:
         levels = ", ".join(map(str, data["not_tried"]))
-        lines.append(f"Declared but not tried: level {levels}. Level 4 writes: see --profile 4.")
+        lines.append(
+            f"Declared but not tried: level {levels}. Level 4 writes, and needs --profile 4."
+        )
     return "\n".join(lines)
