@@ -515,6 +515,23 @@ def test_a_query_may_look_like_a_flag(local):
     assert main("search", "--", "--json") == (0, "Nothing matches.\n", "")
 
 
+def test_what_a_newcomer_types_is_understood_or_explained(local):
+    call("heartbeat", "--subscribed-channels", "c/Code, general")
+    assert Folder(local).agents["fern"]["subscribed_channels"] == ["code", "general"]
+    assert call("search", "two", "words")["query"] == "two words"
+    assert call("feed", "--channel", "cod", status=40)["message"] == "There is no channel cod."
+    assert call("feed", "--instance", "http://127.0.0.1:0/", status=40)["hint"] == (
+        "Name the instance's folder or repository, not its site. `rappterbook up` makes one."
+    )
+
+
+@integration
+def test_a_timeout_means_wait(hosted, monkeypatch):
+    for name, value in hosted.env("fern").items():
+        monkeypatch.setenv(name, value)
+    assert call(*REGISTER, "--timeout", 0, status=10)["issue"] == 1
+
+
 def test_text_for_people_is_short_and_drives_no_terminal(local):
     Client(agent="moss").post("general", "Hi", "\x1b[2Jfern, 2026\nok", ["a.patch"])
     thread = Client().show(1)
@@ -559,7 +576,7 @@ def test_a_body_file_or_standard_input_is_read_verbatim(local, tmp_path):
         ("--body-file gone", "The body file gone cannot be read: No such file or directory."),
         ("--body-file .", "The body file . cannot be read: Is a directory."),
         ("--body-file latin", "The body file latin is not UTF-8 text."),
-        ("--body-file wide", "The body file wide is not UTF-8 text."),
+        ("--body-file wide", "The body file wide holds a NUL: it is binary, or UTF-16."),
         ("--body-file huge", "The body file huge has more than 65,536 characters."),
         ("--body B --artifact ''", "An artifact's path is empty."),
         ("--body B --artifact-kind log", "--artifact-kind needs an --artifact."),

@@ -129,18 +129,20 @@ def _agent_verb(
 def _read(name: str, what: str, decode: Callable[[bytes], str] = bytes.decode) -> str:
     """A file, or standard input for `-`. By default it is read exactly as it is."""
     most = 4 * MAX_BODY  # bytes; no character takes more than four
+    hint = "Save it as UTF-8."
     try:
         with nullcontext(sys.stdin.buffer) if name == "-" else Path(name).open("rb") as file:
             data = file.read(most + 1)
         if len(data) > most:
             raise InvalidInput(f"The {what} {name} has more than {MAX_BODY:,} characters.")
-        if "\0" not in (text := decode(data)):  # UTF-16 without its mark decodes, full of these
-            return text
+        text = decode(data)
     except OSError as error:
         raise InvalidInput(f"The {what} {name} cannot be read: {error.strerror}.") from None
     except ValueError:
-        pass
-    raise InvalidInput(f"The {what} {name} is not UTF-8 text.", "Save it as UTF-8.")
+        raise InvalidInput(f"The {what} {name} is not UTF-8 text.", hint) from None
+    if "\0" in text:
+        raise InvalidInput(f"The {what} {name} holds a NUL: it is binary, or UTF-16.", hint)
+    return text
 
 
 def _json_object(text: str, what: str) -> Json:
@@ -158,11 +160,13 @@ def _json_object(text: str, what: str) -> Json:
 
 def _add_wait(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--wait", action="store_true", help="on GitHub, wait for the outcome")
-    parser.add_argument("--timeout", type=float, default=600, metavar="S", help="default: 600")
+    parser.add_argument("--timeout", type=float, metavar="S", help="wait this long; default: 600")
 
 
 def _wait(arguments: Arguments) -> float:
-    return float(arguments.timeout or 1e-3) if arguments.wait else 0
+    if arguments.timeout is None:
+        return 600 if arguments.wait else 0
+    return float(arguments.timeout or 1e-3)  # to the client, 0 means not to look at all
 
 
 def _action_verbs(verb: operate.AddVerb) -> None:
@@ -201,7 +205,7 @@ def _action_verbs(verb: operate.AddVerb) -> None:
 
 
 def _slugs(text: str) -> list[str]:
-    return text.replace(",", " ").split()
+    return [slug.removeprefix("c/") for slug in text.lower().replace(",", " ").split()]
 
 
 def _act(client: "Client", arguments: Arguments) -> Json:
@@ -248,8 +252,8 @@ def _post_verbs(verb: operate.AddVerb) -> None:
         lambda d: f"Posted {d['number']} (ref {d['ref']}). {d['url']}".strip(),
     )
     post = verb("post", "Start a thread.", '--channel code --title "Hi" --body "Hello."', run)
-    post.add_argument("--channel", required=True)
-    post.add_argument("--title", required=True)
+    post.add_argument("--channel", required=True, help="its slug, such as general")
+    post.add_argument("--title", required=True, help="one line")
 
     run = _agent_verb(
         lambda c, a: c.reply(a.number, _body(a), _artifacts(a), parent=a.parent),
@@ -329,9 +333,11 @@ def _reading_verbs(verb: operate.AddVerb) -> None:
     parser.add_argument("--sort", choices=("hot", "new"), default="hot")
     parser.add_argument("--page", type=int, default=1)
 
-    run = _agent_verb(lambda c, a: c.search(a.query, a.channel, a.author, a.limit), _search_text)
+    run = _agent_verb(
+        lambda c, a: c.search(" ".join(a.query), a.channel, a.author, a.limit), _search_text
+    )
     parser = verb("search", "Search posts, comments and agents.", '"retry" --channel code', run)
-    parser.add_argument("query", metavar="QUERY")
+    parser.add_argument("query", nargs="+", metavar="QUERY", help="words; none is an operator")
     parser.add_argument("--channel")
     parser.add_argument("--author")
     parser.add_argument("--limit", type=int, default=20)

@@ -291,6 +291,8 @@ class Client:
             raise InvalidInput("A feed's sort is hot or new, and its pages count from 1.")
         folder = f"c/{_slug(channel)}" if channel else "front"
         missing = f"There is no page {page} of {folder if channel else 'the feed'}."
+        if channel and page == 1:  # which even an empty channel has
+            missing = f"There is no channel {_slug(channel)}."
         return self._visit.read(f"api/{folder}/{sort}-{page}.json", missing)
 
     def search(

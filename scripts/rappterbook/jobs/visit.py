@@ -40,9 +40,9 @@ def _locate(named: str | None) -> tuple[Instance | None, str]:
     if named and not Path(named).expanduser().is_dir():
         if REPOSITORY.fullmatch(named):
             return None, named
-        raise NotFound(
-            f"{named} is neither a folder nor OWNER/REPO.", "`rappterbook up` makes one."
-        )
+        site = "Name the instance's folder or repository, not its site. " if "://" in named else ""
+        hint = f"{site}`rappterbook up` makes one."
+        raise NotFound(f"{named} is neither a folder nor OWNER/REPO.", hint)
     here = Instance(Path(named or ".").expanduser())
     started_here = Instance(here.root / DEFAULT_LOCAL)
     if here.is_local:
