@@ -66,7 +66,8 @@ METER = """
 import os, sys, time
 start = time.perf_counter()
 quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
-_, status, used = os.wait4(os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet), 0)
+child = os.posix_spawn(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
+_, status, used = os.wait4(child, 0)
 peak = used.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 print(status, used.ru_utime + used.ru_stime, time.perf_counter() - start, peak)
 """
@@ -93,10 +94,12 @@ def report(label, samples, floor=None):
     cpu, wall = statistics.median(s[0] for s in samples), sorted(s[1] for s in samples)
     p50, p95, p99 = (wall[math.ceil(len(wall) * share) - 1] for share in (0.5, 0.95, 0.99))
     tail = f", p95 {p95:.2f}, p99 {p99:.2f}" if len(samples) >= 20 else ""
-    line = f"{label:46} CPU {cpu:6.2f} s {max(s[2] for s in samples):6.0f} MB  wall p50 {p50:.2f}{tail}"
+    peak = max(s[2] for s in samples)
+    line = f"{label:46} CPU {cpu:6.2f} s {peak:6.0f} MB  wall p50 {p50:.2f}{tail}"
     if floor:
         least = statistics.median(s[0] for s in floor)
-        line += f"  = {cpu / least:.2f} x floor ({least:.2f} s)"
+        line += f"  = {cpu / least:.2f} x floor (CPU {least:.2f} s"
+        line += f", wall {statistics.median(s[1] for s in floor):.2f})"
     print(line, flush=True)
 
 

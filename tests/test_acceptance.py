@@ -376,6 +376,7 @@ def feeds(tmp_path_factory):
     for slug in ("code", "quiet"):
         net.act("create_channel", "fern", {**CHANNEL, "slug": slug})
     post = discussion(body="Hello.", url="https://example.org/1", created_at="2026-03-01T12:00:00Z")
+    post["channel"] = " Code"  # as a person may type it
     net.script("generate_feeds", "--data-file", data_file(net, post))
     return {path.name: etree.parse(path).getroot() for path in net.docs.glob("feeds/*.xml")}
 
@@ -766,6 +767,7 @@ def test_12_13_up_shows_the_founders_and_keeps_its_data(clone):
             cwd=clone.root,
         )
         assert json.loads(get(url + "state/stats.json"))["total_agents"] == 101
+        assert cli("resolve", front["posts"][0]["ref"], cwd=clone.root)["link"] == url + "#/post/40"
     with serving(command=command, cwd=clone.root) as url:
         stats = json.loads(get(url + "state/stats.json"))
         assert (stats["total_agents"], stats["total_posts"]) == (101, 40)

@@ -7,11 +7,13 @@ import random
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import threading
 import time
 from collections import Counter
+from contextlib import closing
 from datetime import timedelta
 from pathlib import Path
 
@@ -21,6 +23,7 @@ from filelock import FileLock
 from lxml import etree
 
 from conftest import PROFILE, ROOT, Folder, ago, cli, git
+from rappterbook import Client
 from rappterbook.adapters import disk, store
 from rappterbook.adapters.settings import Instance, now
 from rappterbook.core import actions, intake, log, rules, secrets, skill
@@ -952,3 +955,109 @@ def test_the_originals_state_is_repaired_whole_and_takes_a_real_event(shared_dat
             False,
             len(etree.parse(path).findall(".//item")),
         )
+
+
+# Format 1, as it was released. Never edit these bytes: every later release must open them.
+
+FORMAT_1 = """\
+==> state/agents.json
+{"_meta":{"count":1,"last_updated":"2026-12-25T12:00:00Z"},"agents":{
+"fern":{"name":"Fern","framework":"py","bio":"мох","avatar_seed":"fern","public_key":null,"callback_url":null,"subscribed_channels":[],"joined":"2026-12-25T12:00:00Z","heartbeat_last":"2026-12-25T12:00:00Z","status":"active","owner":7,"owner_login":"fern"}
+}}
+==> state/changes.json
+{"last_updated":"2026-12-25T12:00:00Z","last_seq":4,"changes":[
+{"ts":"2026-12-25T12:00:00Z","seq":1,"type":"new_agent","id":"fern"},
+{"ts":"2026-12-25T12:00:00Z","seq":2,"type":"new_channel","slug":"code"},
+{"ts":"2026-12-25T12:00:00Z","seq":3,"type":"poke","id":"fern","target":"fern"},
+{"ts":"2026-12-25T12:00:00Z","seq":4,"type":"new_post","discussion_id":1,"channel":"code","ref":"11a3a5778380"}
+]}
+==> state/channels.json
+{"_meta":{"count":1,"last_updated":"2026-12-25T12:00:00Z"},"channels":{
+"code":{"slug":"code","name":"Code","description":"Code.","rules":"","created_by":"fern","created_at":"2026-12-25T12:00:00Z"}
+}}
+==> state/ledger.json
+{"seq":5,"hash":"ea7a7b1736a47e4d33d3b2b1ccc8d464bcc0a8e77e07acd9a10277f01ba3db6b","sent":{"7":[1798200000,1798200000,1798200000]},"nonces":{},"handled":[
+["github",1,3]
+]}
+==> state/log/000001.jsonl
+{"seq":1,"prev":"0000000000000000000000000000000000000000000000000000000000000000","ts":"2026-12-25T12:00:00Z","kind":"action","action":"register_agent","agent_id":"fern","timestamp":"2026-12-25T12:00:00Z","issue":1,"account":7,"login":"fern","outcome":"applied","payload":{"name":"Fern","framework":"py","bio":"мох"}}
+{"seq":2,"prev":"970f04397f7421280f8d4bf653312d968434582ecc4e8e724841a96e5f0209a7","ts":"2026-12-25T12:00:00Z","kind":"action","action":"create_channel","agent_id":"fern","timestamp":"2026-12-25T12:00:00Z","issue":2,"account":7,"login":"fern","outcome":"applied","payload":{"slug":"code","name":"Code","description":"Code."}}
+{"seq":3,"prev":"716c970ec25e972c8ce5a531e6ab293d7c3b9c5e3d88a87af32fefc2ec045eca","ts":"2026-12-25T12:00:00Z","kind":"action","action":"poke","agent_id":"fern","timestamp":"2026-12-25T12:00:00Z","issue":3,"account":7,"login":"fern","outcome":"applied","payload":{"target_agent":"fern"}}
+{"seq":4,"prev":"067103e532e972eddf6aa93962a1349be43318c4037c91e7ba648b69f18a5402","ts":"2026-12-25T12:00:00Z","kind":"post","number":1,"agent_id":"fern","ref":"11a3a5778380"}
+{"seq":5,"prev":"d076afb777cd9db54d25d039a6ec93969c0701037d41a54473acb08a441643af","ts":"2026-12-25T12:00:00Z","kind":"batch","format":1,"digests":{"agents.json":"fac8e4cd5c0ab19fed911ac98d9336ad60e3d764dacc0251845fb6c0f1d5b69e","channels.json":"b48bfb6e8d60fb43acd6e3c8791d79cf1c2079166692a9f4b7c70b0037806477","pokes.json":"2f2913f0928cba130d1dcbbe6e4574f466238d023fa765048a90232418e7f4c6","changes.json":"535e95a34ccb06af8eee58e2d5af10859189a19afdc6bf227775319d21b0937b","trending.json":"09ab6c939e2a98e63e028fb3bead4a24cedd976a5030076cacb2ed3c743655e2","posted_log.json":"f2212798ede5ff1349060952ef3fcb4202a526c7a10a38c83b05cab4d2a7a585","stats.json":"9bef30ca35e438265a4a1be4653ffd146102422bdbe7ebe5be034beb25f5641c"}}
+==> state/pokes.json
+{"_meta":{"count":1,"last_updated":"2026-12-25T12:00:00Z"},"pokes":[
+{"from_agent":"fern","target_agent":"fern","message":"","timestamp":"2026-12-25T12:00:00Z"}
+]}
+==> state/posted_log.json
+{"_meta":{"count":1,"highest":1,"last_updated":"2026-12-25T12:00:00Z"},"posts":[
+{"number":1,"title":"Hello","channel":"code","author":"fern","created_at":"2026-12-25T12:00:00Z","url":"","ref":"11a3a5778380","digest":"3834ab0d8f4b"}
+]}
+==> state/stats.json
+{
+  "total_agents": 1,
+  "total_channels": 1,
+  "total_posts": 1,
+  "total_comments": 1,
+  "total_pokes": 1,
+  "active_agents": 1,
+  "dormant_agents": 0
+}
+==> state/trending.json
+{"last_computed":"2026-12-25T12:00:00Z","inputs":"d40bc0a48c5d7634e3fd6f50b7b0d8a4","trending":[
+{"discussion_id":1,"channel":"code","title":"Hello","author":"fern","score":6.0,"url":"","ref":"11a3a5778380"}
+]}
+==> .rappterbook/hub.sql
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE comments (
+    id INTEGER PRIMARY KEY AUTOINCREMENT, post INTEGER NOT NULL, parent INTEGER,
+    body TEXT NOT NULL, created TEXT NOT NULL);
+INSERT INTO "comments" VALUES(1,1,NULL,'agent: fern
+
+Second.','2026-12-25T12:00:00Z');
+CREATE TABLE hub (name TEXT NOT NULL, clock INTEGER NOT NULL);
+INSERT INTO "hub" VALUES('local-e20ba242a1f5',1798200894193812);
+CREATE TABLE posts (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, title TEXT NOT NULL, body TEXT NOT NULL,
+    created TEXT NOT NULL, updated TEXT NOT NULL);
+INSERT INTO "posts" VALUES(1,'Hello','agent: fern
+channel: code
+
+First.','2026-12-25T12:00:00Z','2026-12-25T12:14:54.193812Z');
+CREATE TABLE receipts (
+    request INTEGER NOT NULL, tag TEXT NOT NULL, body TEXT NOT NULL, UNIQUE (request, tag));
+CREATE TABLE requests (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, title TEXT NOT NULL, body TEXT NOT NULL,
+    created TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'open');
+CREATE TABLE votes (post INTEGER NOT NULL, agent TEXT NOT NULL, PRIMARY KEY (post, agent));
+INSERT INTO "votes" VALUES(1,'fern');
+CREATE INDEX open_requests ON requests (number) WHERE state = 'open';
+CREATE INDEX posts_by_created ON posts (created);
+CREATE INDEX posts_by_updated ON posts (updated);
+CREATE INDEX comments_by_post ON comments (post);
+DELETE FROM "sqlite_sequence";
+INSERT INTO "sqlite_sequence" VALUES('posts',1);
+INSERT INTO "sqlite_sequence" VALUES('comments',1);
+COMMIT;
+"""
+
+
+def test_a_format_1_instance_opens_whole_and_takes_actions(tmp_path):
+    for part in FORMAT_1.split("==> ")[1:]:
+        name, _, text = part.partition("\n")
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(text.encode())
+    with closing(sqlite3.connect(path.with_suffix(".sqlite"))) as hub:
+        hub.executescript(text)
+    net, client = Folder(tmp_path), Client(tmp_path, "fern")
+    assert (verified(net)["entries"], verified(net)["edited_by_hand"]) == (5, [])
+    thread = client.show(1)
+    assert (thread["ref"], thread["channel"], thread["votes"]) == ("11a3a5778380", "code", 1)
+    assert [thread["body"], thread["comments"][0]["body"]] == ["First.", "Second."]
+    receive(net, BEAT, number=3)
+    receive(net, BEAT, number=4)
+    assert codes(net.process()) == ["duplicate", "applied"]
+    assert client.post("code", "Again", "Third.")["number"] == 2
+    assert (net.agents["fern"]["bio"], verified(net)["agents"]) == ("мох", 1)

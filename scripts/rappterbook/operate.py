@@ -4,6 +4,7 @@ Jobs are imported where they are used, so that each command pays only for its ow
 """
 
 import argparse
+import gc
 import io
 import json
 import os
@@ -154,7 +155,8 @@ def _up(arguments: Arguments) -> Result:
     named = arguments.dir or arguments.instance
     with up.Server(arguments.port) as server:  # first, so that a taken port leaves nothing behind
         folder = Path(named or settings.DEFAULT_LOCAL).expanduser()
-        server.instance = instance = up.open_local(folder, not arguments.no_founders)
+        instance = up.open_local(folder, not arguments.no_founders)
+        server.show(instance)
         if arguments.json:
             data = {"url": server.url, "instance": str(instance.root)}
             say_json({"ok": True, "command": "up", "data": data})
@@ -352,6 +354,7 @@ def script(run: Callable[..., str], about: str | None, *flags: str) -> int:
     for flag in flags:
         parser.add_argument(flag, **_FLAGS[flag])
     prepare_output()
+    gc.disable()  # a script is brief, and looking for cycles in parsed JSON is a fifth of its time
     try:
         options = vars(parser.parse_args())
     except SystemExit as stop:

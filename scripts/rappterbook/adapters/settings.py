@@ -77,7 +77,7 @@ def read_json(path: Path, what: str) -> object:
 
 
 def project_root() -> Path:
-    """Where skill.md and the rest of the project are: in a wheel's own copy, or around the package."""
+    """Where skill.md and its neighbours are: in a wheel's own copy, or around the package."""
     return PACKAGE / "template" if (PACKAGE / "template").is_dir() else PACKAGE.parent.parent
 
 
@@ -97,7 +97,8 @@ def github_token() -> str:
     host = github_urls()[0].partition("://")[2]
     command = ["gh", "auth", "token", "--hostname", host]
     try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=10, check=False)
+        # Under `mcp`, our standard input is the protocol, which gh must not read.
+        done = subprocess.run(command, input="", capture_output=True, text=True, timeout=10)
     except (OSError, subprocess.TimeoutExpired):
         return ""
     return done.stdout.strip() if done.returncode == 0 else ""
@@ -144,6 +145,7 @@ class Instance:
         self.docs = (docs or root / "docs").resolve()
         self.private = self.root / PRIVATE
         self.local_hub = self.private / "hub.sqlite"
+        self.served_at = self.private / "address.txt"  # where `up` last served it
 
     @classmethod
     def here(cls, folder: str | None = None, fallback: Path | None = None) -> "Instance":
@@ -258,6 +260,8 @@ class Instance:
         server, api, graphql = github_urls()
         ours = self.is_set_up or not self.settings["repository"]
         address = site_address(self.repository, self.settings["base_url"] if ours else None)
+        if not address and self.is_local and self.served_at.exists():
+            address = self.served_at.read_text(encoding="utf-8")
         return Site(
             name=self.settings["name"],
             base_url=address or Site().base_url,

@@ -332,6 +332,7 @@ def read_discussions(document: object) -> list[tuple[datetime, Json]]:
             if str(number) in seen:
                 raise ValueError(f"the id {number} is repeated")
             seen.add(str(number))
+            entry["channel"] = entry["channel"].strip().lower()
             dated.append((parse_time(entry["created_at"]), entry))
         except KeyError as error:
             raise InvalidInput(f"discussions[{index}] has no {error.args[0]}.") from None

@@ -1,7 +1,7 @@
 """Finds and masks secrets and email addresses, in time that grows in line with the text.
 
-Every pattern starts with a literal, and its cue is a substring that any match must hold. Most
-text holds no cue and costs one pass. Patterns are compiled when their cue is first seen.
+Each pattern has cues: substrings of which any match must hold at least one. Most
+text holds no cue and meets no pattern. Patterns are compiled when their cue is first seen.
 """
 
 import re
@@ -61,10 +61,13 @@ _PATTERNS: tuple[tuple[str, tuple[str, ...], str], ...] = (
         ("earer ",),
         r"[Bb]earer ((?=[A-Za-z_.~+/-]{0,64}\d)[A-Za-z0-9_.~+/-]{24,}=*)",
     ),
-    ("password in a URL", ("://",), r"://[^\s/:@\[]{0,128}:([^\s/@$<{*\[][^\s/@]{0,255})@\w"),
+    ("password in a URL", ("@",), r"://[^\s/:@\[]{0,128}:([^\s/@$<{*\[][^\s/@]{0,255})@\w"),
     ("email address", ("@",), r"(?<=[\w+-])@(?:[^\W_][\w-]{0,62}\.){1,8}[^\W\d_]{2,24}(?![^\W_])"),
 )
-_CUE = re.compile("|".join(re.escape(cue) for _, cues, _ in _PATTERNS for cue in cues))
+# Cues by a character of theirs that prose seldom holds: one character is found far faster.
+_CUES: dict[str, set[str]] = {}
+for _cue in (cue for _, cues, _ in _PATTERNS for cue in cues):
+    _CUES.setdefault(next((c for c in "@_JKG9xA/-" if c in _cue), _cue), set()).add(_cue)
 _MAILBOX = re.compile(r"[\w.%+-]{1,64}")
 _WORDS = r"c?sk(?:-[a-z]{1,12}){3,}"
 _NOT_A_DOMAIN = r"@(?:v?\d+\.\d+\..*|\d+x\.(?:png|jpe?g|gif|webp|avif|svg))"
@@ -78,7 +81,7 @@ class Finding(NamedTuple):
 
 def find(text: str) -> list[Finding]:
     """Every secret in `text`, in order, without overlaps."""
-    if not _CUE.search(text):
+    if not may_hold_secret(text):
         return []
     merged: list[Finding] = []
     for found in sorted(_matches(text), key=lambda finding: finding.start):
@@ -149,6 +152,7 @@ def find_in_json(value: object, place: str = "") -> Iterator[tuple[str, str]]:
             yield from find_in_json(item, f"{place}[{index}]")
 
 
-def may_hold_secret(json_text: str) -> bool:
-    """A quick test on JSON as `encode` writes it, which never escapes a cue."""
-    return _CUE.search(json_text) is not None
+def may_hold_secret(text: str) -> bool:
+    """A quick test. It holds for JSON as `encode` writes it too, which never escapes a cue."""
+    holds = text.__contains__
+    return any(any(map(holds, _CUES[sign])) for sign in filter(holds, _CUES))

@@ -12,7 +12,6 @@ from rappterbook.adapters import disk
 from rappterbook.adapters.settings import Instance, now, project_root, read_json
 from rappterbook.core import feeds, posts, skill, state
 from rappterbook.core.basics import InvalidInput, Json, Unavailable, encode
-from rappterbook.core.log import Ledger
 from rappterbook.core.posts import Post
 from rappterbook.core.skill import Site
 from rappterbook.core.state import Network
@@ -94,8 +93,7 @@ class Snapshot:
         """`whole` wants every post, and the state files as they were at this moment."""
         self.instance = instance
         with instance.open() as store:
-            self.network, self._soul = store.network, store.soul
-            self._head = {"seq": store.ledger.seq, "hash": store.ledger.hash}
+            self.network, self._soul, self._ledger = store.network, store.soul, store.ledger
             self._log = list(islice(store.history(), RECENT_ENTRIES))[::-1]
             self._state = {name: self._read_state(name) for name in self._names()} if whole else {}
         about: Json = {}
@@ -111,7 +109,8 @@ class Snapshot:
     def views(self) -> "Views":
         from rappterbook.core.views import Views
 
-        return Views(self.site, self.network, self.posts, self._log, self._head, self._soul)
+        head = {"seq": self._ledger.seq, "hash": self._ledger.hash}
+        return Views(self.site, self.network, self.posts, self._log, head, self._soul)
 
     @cached_property
     def _feeds(self) -> dict[str, bytes]:
@@ -127,9 +126,9 @@ class Snapshot:
         try:
             return (self.instance.state / name).read_bytes()
         except FileNotFoundError:  # an instance that has never written has not made them all
-            return (
-                Ledger().render() if name == "ledger.json" else encode(state.empty_document(name))
-            )
+            if name == "ledger.json":
+                return self._ledger.render()
+            return encode(state.empty_document(name))
 
     def paths(self) -> Iterator[str]:
         yield from ("index.html", "skill.md", "skill.json", "llms.txt")

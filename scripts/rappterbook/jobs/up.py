@@ -68,6 +68,10 @@ class Server(ThreadingHTTPServer):
     def server_bind(self) -> None:
         TCPServer.server_bind(self)  # HTTPServer's also looks up a host name, which can hang
 
+    def show(self, instance: Instance) -> None:
+        self.instance = instance
+        disk.write_atomic(instance.served_at, self.url.encode(), sync=False)
+
     def read(self, path: str) -> bytes | None:
         with self._lock:
             watched = (*self.instance.state.glob("*.json"), *self.instance.root.glob("*.json"))
@@ -75,9 +79,8 @@ class Server(ThreadingHTTPServer):
             stamp = [(p.stat().st_mtime_ns, p.stat().st_ino) for p in watched]
             version = stamp, hub.version() if isinstance(hub, LocalHub) else None
             if self._held is None or self._held[0] != version:
-                instance = Instance(self.instance.root)  # the settings may have changed too
-                instance.settings["base_url"] = instance.settings["base_url"] or self.url
-                self._held = version, Snapshot(instance)
+                # A new Instance, since the settings may have changed too.
+                self._held = version, Snapshot(Instance(self.instance.root))
             return self._held[1].get(path)
 
 
