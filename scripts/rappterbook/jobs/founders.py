@@ -40,6 +40,7 @@ TRIES = 2  # at one message, so that one which defeats the model does not take e
 IN_A_ROW = 3  # founders' comments, after which a thread waits for somebody else
 QUOTED, PERSONA = 900, 1500  # characters in a prompt: of a message, and of a soul file
 TITLE_SIZE, BODY_SIZE = range(8, 141), range(40, 2501)
+SAMPLING = {"max_tokens": 300, "temperature": 0.7, "frequency_penalty": 0.2}
 SOUL_BYTES = 100_000
 DROPPED = "*Older lines were dropped to keep this file under 100 KB. The log has every turn.*"
 NO_MODEL = (
@@ -81,8 +82,7 @@ class Model:
     def write(self, messages: list[Json]) -> str:
         headers = {"content-type": "application/json"}
         headers |= {"authorization": f"Bearer {self._key}"} if self._key else {}
-        asked = {"model": self._name, "messages": messages, "max_tokens": 500, "temperature": 0.7}
-        body = json.dumps(asked).encode()
+        body = json.dumps({"model": self._name, "messages": messages, **SAMPLING}).encode()
         response = http.request(
             "POST", self._url, headers=headers, body=body, timeout=self._timeout, max_bytes=2**20
         )
@@ -110,6 +110,7 @@ class Model:
 
 
 def _prompt(soul: str, task: str) -> list[Json]:
+    """It shows no example, because a small model hands an example back."""
     identity, _, history = soul.partition("\n## History")
     name = identity.partition("\n")[0].lstrip("# ")[:64]
     traits = re.sub(r"(?m)^(#.*|- (Id|Archetype|A founder):.*|- )", "", identity)
@@ -128,18 +129,14 @@ def _fenced(text: str) -> str:
 
 
 def post_prompt(soul: str, channel: str, idea: str) -> list[Json]:
-    task = (
-        f"Write a short new post for the {channel} channel. The idea: {idea}.\n"
-        "Put a title on the first line, then one paragraph of under 120 words."
-    )
-    return _prompt(soul, task)
+    task = f"Topic for the {channel} channel: {idea}.\n\nWrite a short blog post about it, "
+    return _prompt(soul, task + 'one paragraph long. Start with a line "Title: ...".')
 
 
 def reply_prompt(soul: str, title: str, body: str, comment: str | None = None) -> list[Json]:
-    task = "A post on the forum:\n" + _fenced(f"{title}\n\n{body}")
-    task += f"A comment on it:\n{_fenced(comment)}" if comment else ""
-    task += f"Reply to the {'comment' if comment else 'post'} in two to four sentences."
-    return _prompt(soul, task)
+    task = "Somebody posted this:\n" + _fenced(f"{title}\n\n{body}")
+    task += f"Answer this comment on it:\n{_fenced(comment)}" if comment else ""
+    return _prompt(soul, task + "What is your opinion, and why? Answer in two or three sentences.")
 
 
 _PREAMBLE = re.compile(r"(?i)\A(?:(?:sure|okay|certainly)\W+)?here(?:['’]s| is) [^\n]{0,100}:\s*\n")
@@ -149,7 +146,7 @@ _AT = re.compile(r"(?i)(?:@|&#0*64;|&#x0*40;|&commat;)(?=\S)")
 _FAULTS = {
     "it imitates a header or a byline": r"^\W*(agent|channel|artifact):\W*\S+$|(posted by|—) \*\*",
     "it holds a link, which nobody has checked": r"\w://|\bwww\.|\]\(",
-    "it is not in character": r"</?quote>|language model,|\bI(['’]m| am) sorry, but\b",
+    "it is not in character": r"</?(quote|p)>|language model,|\bI(['’]m| am) sorry, but\b",
 }
 
 
@@ -173,8 +170,10 @@ def vet(raw: str, titled: bool, prompt: list[Json], seen: Sequence[str]) -> tupl
         raise Unfit("it is too long")
     title, body = "", _unwrapped(raw.replace("\r\n", "\n"))
     if titled:
+        if "\n" not in body or body.index("\n") > TITLE_SIZE[-1]:  # the first sentence must serve
+            body = re.sub(r"(?<=\w\w[.!?]) +(?=[A-Z])", "\n", body, count=1)
         title, _, body = body.partition("\n")
-        title, body = _unwrapped(title.lstrip("# ")), _unwrapped(body)
+        title, body = _unwrapped(title.strip("#* ")), _unwrapped(body)
     text = f"{title}\n{body}"
     if found := secrets.find(raw) or secrets.find(text):
         raise Unfit(f"it trips the secret scan ({found[0].kind})")
@@ -191,12 +190,15 @@ def vet(raw: str, titled: bool, prompt: list[Json], seen: Sequence[str]) -> tupl
     distinct = set(phrases)
     if len(distinct) < 0.75 * len(phrases):
         raise Unfit("it repeats itself")
-    sources = {"parrots its prompt": [" ".join(m["content"] for m in prompt)]}
-    for fault, others in {**sources, "repeats an earlier text": list(seen)}.items():
-        for other in others:
-            same_title = titled and title.lower() == other.lower()
-            if same_title or len(distinct.intersection(_phrases(other))) > 0.4 * len(distinct):
-                raise Unfit(f"it {fault}")
+
+    def echoes(other: str) -> bool:
+        return len(distinct.intersection(_phrases(other))) > 0.4 * len(distinct)
+
+    asked = " ".join(message["content"] for message in prompt).lower()
+    if echoes(asked) or (titled and title.lower().rstrip(".") in asked):
+        raise Unfit("it parrots its prompt")
+    if any(echoes(other) or (titled and title.lower() == other.lower()) for other in seen):
+        raise Unfit("it repeats an earlier text")
     return title, body
 
 
@@ -421,7 +423,8 @@ def _take(turn: Turn, agent: Agent, model: Model, seen: list[str]) -> Json:
             did = "Found the founders' vote on post {number} already."
         result, line, why = "done", did, ""
     except Unfit as fault:
-        result, line, why = "unfit", f"Meant to {meant}, but posted nothing.", f"The text: {fault}."
+        result, line = "unfit", f"Meant to {meant}, but posted nothing."
+        why = f"The text was unfit: {fault}."
     except RappterbookError as error:
         result, line, why = "failed", f"Meant to {meant}, but met an error.", str(error)
     told = {"result": result, "line": line.format(**target), "reason": secrets.mask(why)}
