@@ -278,11 +278,16 @@ class Repo:
         self.run_outcome = {"status": "completed", "conclusion": "success"}
         self.pages = None  # the Pages settings, once switched on
         self.site = None  # a directory to serve at `pages_url`
-        self.html_url = f"{github.server_url}/{name}"
-        self.url, self.pages_url = f"{self.html_url}.git", f"{github.server_url}/pages/{name}/"
+        self.rename(name)
         self.token = github.token(github.bot, self)  # as Actions would give it
         self.refusals = 0
         self._path = github.root / f"{self.id}.git"
+
+    def rename(self, name):
+        """The old name goes on working, as GitHub's redirects make it."""
+        self.name, self.html_url = name, f"{self.github.server_url}/{name}"
+        self.url, self.pages_url = f"{self.html_url}.git", f"{self.github.server_url}/pages/{name}/"
+        self.github.repos[name.lower()] = self
 
     def open_issue(self, author, title, body, labels=(), created_at=None, typename="Issue"):
         with self.github.lock:

@@ -91,9 +91,9 @@ class Git:
         found = re.fullmatch(rf"(?:{start})([\w-]+/[\w.-]+?)(?:\.git)?/?", url, re.I)
         return found[1] if found else ""
 
-    def holds(self, commit: str) -> bool:
-        """Whether the checkout's history includes this commit."""
-        return self.ask("merge-base", "--is-ancestor", commit, "HEAD") is not None
+    def holds(self, commit: str, head: str = "HEAD") -> bool:
+        """Whether the history of `head` includes this commit."""
+        return self.ask("merge-base", "--is-ancestor", commit, head) is not None
 
     def remote_head(self, remote: str = "origin") -> tuple[str, str | None]:
         """The remote's default branch, and its head unless it is empty."""

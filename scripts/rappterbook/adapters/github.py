@@ -298,21 +298,43 @@ class GitHubHub:
         return True
 
     def thread(self, number: int) -> Thread | None:
+        part = self.read_on(number, None)
+        while part and part["thread"]["unfetched"]:
+            part = self.read_on(number, part)
+        return part["thread"] if part else None
+
+    def read_on(self, number: int, part: Json | None) -> Json | None:
+        """One more call's worth of a `thread`, as JSON, so that a later run can go on from it."""
         self.api.reserve(RESERVE)
-        if (node := self._discussion(THREAD, number)) is None:
+        thread, after, cut = (
+            (part["thread"], part["after"], part["cut"]) if part else (None, None, [])
+        )
+        messages = thread["comments"] if thread else []
+        if thread and cut:  # the last first, so that the places of the others stay true
+            *cut, (comment, parent, cursor, at) = cut
+            page = self._replies(comment)(cursor)
+            messages[at:at] = found = [_message(n, parent) for n in _nodes(page) if _shown(n)]
+            cut += [[comment, parent, _next(page), at + len(found)]] if _next(page) else []
+        elif node := self._discussion(THREAD, number, after=after):
+            for comment in _nodes(node["comments"]):
+                messages += _messages(comment)
+                if cursor := _next(comment["replies"]):
+                    cut.append([comment["id"], _shown(comment), cursor, len(messages)])
+            thread, after = _thread(node, messages), _next(node["comments"])
+        else:
             return None
-        comments = _nodes(node["comments"])
-        if after := _next(node["comments"]):
-            comments += self._walk(self._comments(number), after, RESERVE)
-        for comment in comments:
-            if after := _next(replies := comment["replies"]):
-                replies["nodes"] += self._walk(self._replies(comment["id"]), after, RESERVE)
-        return _thread(node, comments)
+        return {
+            "thread": {**thread, "unfetched": len(cut) + bool(after)},
+            "after": after,
+            "cut": cut,
+        }
 
     def threads(self, order: str, cursor: str | None = None) -> Page:
         self.api.reserve(RESERVE)
-        listed = self._listing(order, cursor)
-        threads = [_thread(n, _nodes(n["comments"]), _unfetched(n)) for n in _nodes(listed)]
+        listed, threads = self._listing(order, cursor), []
+        for node in _nodes(listed):
+            messages = [each for comment in _nodes(node["comments"]) for each in _messages(comment)]
+            threads.append(_thread(node, messages, _unfetched(node)))
         return Page(threads, _next(listed))
 
     def _listing(self, order: str, after: str | None) -> Json | None:
@@ -330,9 +352,8 @@ class GitHubHub:
 
         return fetch
 
-    def _walk(self, fetch: Fetch, after: str | None = None, reserve: int = 0) -> Iterator[Json]:
+    def _walk(self, fetch: Fetch, after: str | None = None) -> Iterator[Json]:
         while True:
-            self.api.reserve(reserve)
             yield from _nodes(connection := fetch(after))
             if not (after := _next(connection)):
                 return
@@ -423,14 +444,17 @@ def _message(node: Json, parent: str | None) -> Message:
     }
 
 
-def _thread(node: Json, comments: list[Json], unfetched: int = 0) -> Thread:
-    messages = []
-    for comment in comments:
-        parent = None
-        for each in (comment, *_nodes(comment["replies"])):
-            if not each["isMinimized"] and not each["deletedAt"]:
-                messages.append(_message(each, parent))
-                parent = comment["id"] if each is comment else parent
+def _shown(comment: Json) -> str | None:
+    """A comment's id, unless it is hidden or deleted."""
+    return None if comment["isMinimized"] or comment["deletedAt"] else comment["id"]
+
+
+def _messages(comment: Json) -> list[Message]:
+    replies = [_message(n, _shown(comment)) for n in _nodes(comment["replies"]) if _shown(n)]
+    return [_message(comment, None), *replies] if _shown(comment) else replies
+
+
+def _thread(node: Json, messages: list[Message], unfetched: int = 0) -> Thread:
     (account, login), reactions = _who(node["author"]), _reactions(node)
     return {
         "number": node["number"],

@@ -29,6 +29,7 @@ from rappterbook.jobs import bootstrap, checks, site
 TICK, PAGES = "tick.yml", "pages.yml"
 OVERDUE = timedelta(hours=2)  # two sweeps
 _LOOKS = 20  # for a workflow that GitHub has yet to register
+_COMMIT = "Commit the settings, the state and the feeds."
 _DISCUSSIONS_ON = """mutation DiscussionsOn($id: ID!) {
   updateRepository(input: {repositoryId: $id, hasDiscussionsEnabled: true}) { clientMutationId }
 }"""
@@ -100,8 +101,8 @@ class _Setup:
         self.switch_on()
         publish = self.wants_site()
         address = self.switch_on_pages() if publish else None
-        self.write_instance(reset, account, address)
-        if pushed := head != self.git.run("rev-parse", "HEAD"):
+        changed = self.write_instance(reset, account, address)
+        if pushed := changed or bool(self.git.ask("rev-list", "-1", f"{head}..HEAD")):
             self.push("Push the instance.")
         self.start(publish, pushed)
         return self.report(address)
@@ -284,7 +285,9 @@ class _Setup:
 
     # Changing the checkout
 
-    def write_instance(self, reset: str | None, account: int, address: str | None) -> None:
+    def write_instance(self, reset: str | None, account: int, address: str | None) -> bool:
+        """Says whether there is a new commit."""
+        before = len(self.steps)
         instance, known = self.instance, self.instance.settings
         changes: Json = {"operators": known["operators"], "base_url": known["base_url"]}
         if self.is_inherited:
@@ -307,13 +310,15 @@ class _Setup:
             bootstrap.reset_state(instance)
         if known | changes != known and self.will(f"Write {SETTINGS_FILE}."):
             instance.configure(**changes)
-        if self.options.dry_run:
-            if self.options.founders and (reset or not known["repository"]):
-                self.will("Add the founders and their channels.")
-            return
-        self.fill_and_commit()
+        if not self.options.dry_run:
+            return self.fill_and_commit()
+        if self.options.founders and (reset or not known["repository"]):
+            self.will("Add the founders and their channels.")
+        if changed := len(self.steps) > before:
+            self.will(_COMMIT)
+        return changed
 
-    def fill_and_commit(self) -> None:
+    def fill_and_commit(self) -> bool:
         instance = self.instance
         if self.options.founders and any((added := bootstrap.bootstrap(instance, False)).values()):
             self.will(f"Add {added['agents']} founders and {added['channels']} channels.")
@@ -321,8 +326,8 @@ class _Setup:
             if not len(store.network.posts):  # feeds that hold posts are the next run's to write
                 site.write_feeds(instance.docs, instance.site(), store.network, [])
         paths = [p for p in (SETTINGS_FILE, "state", "docs/feeds") if (instance.root / p).exists()]
-        if self.git.commit(paths, f"Set up {self.name}\n", leave_out=["state/inbox"]):
-            self.will("Commit the settings, the state and the feeds.")
+        made = self.git.commit(paths, f"Set up {self.name}\n", leave_out=["state/inbox"])
+        return bool(made) and self.will(_COMMIT)
 
     def report(self, address: str | None) -> Json:
         home = f"{self.server}/{self.name}"

@@ -4,19 +4,24 @@ import math
 from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager
 from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, cast
 
 from rappterbook.adapters.cache import CHANGED, UNCHECKED, Cache, digest, open_cache
 from rappterbook.adapters.settings import Instance, lock_wait, now
 from rappterbook.adapters.store import Store
-from rappterbook.core import posts, secrets
+from rappterbook.core import log, posts, secrets
 from rappterbook.core.basics import Json, format_time, parse_time
 from rappterbook.core.posts import Hub, Post, Thread
 from rappterbook.core.rules import Policy
 from rappterbook.core.state import EPOCH, Network
 
+if TYPE_CHECKING:
+    from rappterbook.adapters.github import GitHubHub
+
 BUDGET = 40  # calls in one run, for what is known to have changed
 RESCAN_BUDGET = 3  # calls in one run, for the search for silent changes
 RESCAN_EVERY = timedelta(minutes=30)
+_DIGEST_SIZE = 12  # characters of a thread's digest that its row in the index holds
 
 
 def cache_of(instance: Instance) -> AbstractContextManager[Cache]:
@@ -38,92 +43,177 @@ def masked(thread: Thread) -> Thread:
 
 
 def pull(
-    hub: Hub, cache: Cache, now: datetime, whole: bool = False, hint: int | None = None
+    hub: Hub,
+    cache: Cache,
+    now: datetime,
+    whole: bool = False,
+    hint: int | None = None,
+    network: Network | None = None,
+    policy: Policy | None = None,
 ) -> None:
     """Fetches what has changed, within a budget unless `whole` asks for a full rescan.
 
     GitHub lists threads by their last update, but a vote, a deletion or a nested reply may not
     count as one. So a slow pass over all threads runs too, a few calls in each run, and the
-    cache notes where it stands. `hint` is a thread that an event has named.
+    cache notes where it stands. `hint` is a thread that an event has named. Where the cache
+    disagrees with the index in `network`, the hub is asked which of them is right.
     """
-    start = hub.calls
-    budget = math.inf if whole or hub.name != "github" else BUDGET
+    work, start = _Pull(hub, cache), hub.calls
+    limit = math.inf if whole or not work.remote else start + BUDGET
     began = cache.note("pass_began")
-    due = whole or began is None or now - parse_time(began) >= RESCAN_EVERY
-    if due and (whole or cache.note("pass") is None):
-        cache.begin_pass()
-        cache.set_note("pass", {"cursor": None})
-        cache.set_note("pass_began", format_time(now))
+    # A pass that began before the last had ended would never reach the oldest threads.
+    if whole or began is None or (work.is_idle() and now - parse_time(began) >= RESCAN_EVERY):
         cache.set_note("about", getattr(hub, "about", dict)())
+        work.begin_pass()
+        cache.set_note("pass_began", format_time(now))
     spent_on_pass = hub.calls - start
-    if hint is not None:
-        _fetch(hub, cache, hint)
-    _pull_recent(hub, cache, start + budget)
-    _drain(hub, cache, CHANGED, start + budget)
+    if whole:
+        cache.set_note("parts", None)
+    work.recent(limit)
+    if hint is not None and hint not in work.read:
+        work.fetch(hint, limit, afresh=True)
+    work.drain(CHANGED, limit)
     urgent = whole or not cache.note("complete")
-    limit = start + budget if urgent else hub.calls + RESCAN_BUDGET - spent_on_pass
-    while _drain(hub, cache, UNCHECKED, limit) and cache.note("pass") and hub.calls < limit:
-        page = hub.threads("created", cache.note("pass")["cursor"])
-        _keep(cache, page.threads, recheck=True)
-        cache.set_note("pass", {"cursor": page.cursor} if page.cursor else None)
-        if not page.cursor:
-            cache.end_pass()
-    if cache.note("pass") is None and cache.next_stale(UNCHECKED) is None:
+    work.rescan(limit if urgent else hub.calls + RESCAN_BUDGET - spent_on_pass)
+    if work.is_idle():
         cache.set_note("complete", True)
+    if network is not None and work.remote:
+        for number in work.doubts(network, policy or Policy()):
+            work.fetch(number, limit, afresh=True)
 
 
-def _pull_recent(hub: Hub, cache: Cache, limit: float) -> None:
-    # With no mark and a pass still to finish, that pass will fetch the rest.
-    mark = cache.note("updated") or (EPOCH if cache.note("complete") else None)
-    page = hub.threads("updated")
-    newest = page.threads[0]["updated_at"] if page.threads else None
-    everything = page.cursor is None
-    news = _keep(cache, page.threads, recheck=everything and cache.note("pass") is not None)
-    if everything:  # so this one page is a whole pass as well
-        for number in cache.digests().keys() - {thread["number"] for thread in page.threads}:
-            cache.remove(number)
-        cache.set_note("pass", None)
-    while page.cursor and page.threads and mark:
-        oldest = parse_time(page.threads[-1]["updated_at"])
-        if oldest < parse_time(mark) or (oldest == parse_time(mark) and not news):
-            break
-        if hub.calls >= limit:  # too far behind to catch up this way: leave it to a whole pass
-            cache.set_note("complete", False)
-            cache.set_note("pass", {"cursor": None})
-            break
-        page = hub.threads("updated", page.cursor)
-        news = _keep(cache, page.threads)
-    cache.set_note("updated", newest)
+class _Pull:
+    """One visit to the hub. Each `limit` is the count of the hub's calls at which to stop."""
 
+    def __init__(self, hub: Hub, cache: Cache) -> None:
+        self.hub, self.cache = hub, cache
+        self.remote = hub.name == log.GITHUB  # so calls cost something, and other caches exist
+        self.read: set[int] = set()  # threads that this visit has seen whole, or seen to be gone
+        self._held = cache.digests() if self.remote else {}
 
-def _keep(cache: Cache, threads: list[Thread], recheck: bool = False) -> bool:
-    """Stores listed threads, queues the long ones to be fetched whole, and says if any changed."""
-    news = False
-    for thread in threads:
-        number, listing = thread["number"], digest(thread)
-        known = cache.listing(number)
-        news |= known != listing
-        if known is None or (known != listing and not thread["unfetched"]):
-            cache.put(masked(thread))
-        stale = CHANGED if known != listing else UNCHECKED if recheck else 0
-        cache.set_listing(number, listing, stale if thread["unfetched"] else 0)
-    return news
+    def is_idle(self) -> bool:
+        return self.cache.note("pass") is None and self.cache.next_stale(UNCHECKED) is None
 
+    def begin_pass(self) -> None:
+        self.cache.begin_pass()
+        self.cache.set_note("pass", {"cursor": None})
 
-def _fetch(hub: Hub, cache: Cache, number: int) -> None:
-    if thread := hub.thread(number):
-        cache.put(masked(thread))
-    else:
-        cache.remove(number)
+    def recent(self, limit: float) -> None:
+        hub, cache = self.hub, self.cache
+        # With no mark and a pass still to finish, that pass will fetch the rest.
+        mark = cache.note("updated") or (EPOCH if cache.note("complete") else None)
+        page = hub.threads("updated")
+        newest = page.threads[0]["updated_at"] if page.threads else None
+        everything = page.cursor is None
+        news = self.keep(page.threads, recheck=everything and cache.note("pass") is not None)
+        if everything:  # so this one page is a whole pass as well
+            for number in cache.digests().keys() - {thread["number"] for thread in page.threads}:
+                cache.remove(number)
+                self.read.add(number)
+            cache.set_note("pass", None)
+        while page.cursor and page.threads and mark:
+            oldest = parse_time(page.threads[-1]["updated_at"])
+            if oldest < parse_time(mark) or (oldest == parse_time(mark) and not news):
+                break
+            if hub.calls >= limit:  # too far behind to catch up this way: leave it to a whole pass
+                cache.set_note("complete", False)
+                self.begin_pass()
+                break
+            page = hub.threads("updated", page.cursor)
+            news = self.keep(page.threads)
+        cache.set_note("updated", newest)
 
+    def rescan(self, limit: float) -> None:
+        cache = self.cache
+        while self.drain(UNCHECKED, limit) and cache.note("pass") and self.hub.calls < limit:
+            page = self.hub.threads("created", cache.note("pass")["cursor"])
+            self.keep(page.threads, recheck=True)
+            cache.set_note("pass", {"cursor": page.cursor} if page.cursor else None)
+            if not page.cursor:
+                cache.end_pass()
 
-def _drain(hub: Hub, cache: Cache, reason: int, limit: float) -> bool:
-    """Fetches the threads that wait for it. False if the budget ran out first."""
-    while (number := cache.next_stale(reason)) is not None:
-        if hub.calls >= limit:
+    def keep(self, threads: list[Thread], recheck: bool = False) -> bool:
+        """Stores listed threads, queues the long ones to be fetched, and says if any changed."""
+        news = False
+        for thread in threads:
+            number, listing, short = thread["number"], digest(thread), not thread["unfetched"]
+            known = self.cache.listing(number)
+            news |= known != listing
+            differs = known != listing or self._held.get(number, listing) != listing
+            if known is None or (short and differs):
+                self.cache.put(masked(thread))
+            unchecked = recheck and number not in self.read
+            stale = CHANGED if known != listing else UNCHECKED if unchecked else 0
+            self.cache.set_listing(number, listing, 0 if short else stale)
+            if short:
+                self.read.add(number)
+        return news
+
+    def drain(self, reason: int, limit: float) -> bool:
+        """Fetches the threads that wait for it. False if the budget ran out first."""
+        while (number := self.cache.next_stale(reason)) is not None:
+            if not self.fetch(number, limit):
+                return False
+        return True
+
+    def fetch(self, number: int, limit: float, afresh: bool = False) -> bool:
+        """Fetches a thread whole. False if the budget ran out; the next run goes on from there."""
+        cache = self.cache
+        if self.hub.calls >= limit:
             return False
-        _fetch(hub, cache, number)
-    return True
+        if not self.remote:
+            self._store(number, self.hub.thread(number))
+            return True
+        parts = cache.note("parts") or {}
+        listing = cache.listing(number)
+        began_at, part = parts.pop(str(number), (listing, None))
+        if afresh or part is None:
+            began_at, part = listing, None
+        resumed = part is not None
+        try:
+            while self.hub.calls < limit:
+                part = cast("GitHubHub", self.hub).read_on(number, part)
+                if part is None or not part["thread"]["unfetched"]:
+                    thread, part = part["thread"] if part else None, None
+                    self._store(number, thread)
+                    if resumed:
+                        self.read.discard(number)
+                    if thread and listing and listing != began_at:  # it has changed meanwhile
+                        cache.set_listing(number, listing, CHANGED)
+                    return True
+            return False
+        finally:
+            if part:
+                parts[str(number)] = began_at, {**part, "thread": masked(part["thread"])}
+            cache.set_note("parts", parts or None)
+
+    def _store(self, number: int, thread: Thread | None) -> None:
+        self.read.add(number)
+        if thread:
+            self.cache.put(masked(thread))
+        else:
+            self.cache.remove(number)
+
+    def doubts(self, network: Network, policy: Policy) -> list[int]:
+        """Threads, newest first, of which the index may know more than this cache.
+
+        Every runner has a cache of its own, and a run that an event starts cannot save the one
+        in Actions. Without this, an older cache would undo what a later run had recorded.
+        """
+        held, complete = self.cache.digests(), self.cache.note("complete")
+        rows = {row.get("number"): row.get("digest") for row in network.posts}
+        found = {
+            number
+            for number, claim in rows.items()
+            if number and claim and (complete or number in held)
+            if not held.get(number, "").startswith(claim)
+        }
+        highest = network.posts.head.get("_meta", {}).get("highest", 0)
+        for number in held.keys() - rows.keys() - self.read:
+            thread = self.cache.thread(number)
+            if number <= highest and policy.admits(thread["account"], thread["login"]):
+                found.add(number)
+        return sorted(found - self.read, reverse=True)
 
 
 def fixed_refs(network: Network) -> dict[int, str]:
@@ -147,7 +237,7 @@ def index(store: Store, cache: Cache, policy: Policy, now: datetime) -> list[Pos
     shown = read_posts(network, cache, policy)
     rows = {row.get("number"): row for row in network.posts}
     meta = network.posts.head.setdefault("_meta", {})
-    earlier = None
+    held, earlier = cache.digests(), None
     for post in reversed(shown):
         number = post["number"]
         if number not in rows:
@@ -162,6 +252,8 @@ def index(store: Store, cache: Cache, policy: Policy, now: datetime) -> list[Pos
             where = {"channel": post["channel"], "ref": post["ref"]}
             network.note_change(ts, "new_post", discussion_id=number, **where)
         rows[number] = {**rows.get(number, {}), **index_row(post)}
+        if complete:  # so any change that a reader could see makes a commit, and a new deploy
+            rows[number]["digest"] = held[int(number)][:_DIGEST_SIZE]
     if complete:
         for gone in sorted(rows.keys() - {post["number"] for post in shown}, key=str):
             store.record({"kind": "post_removed", "number": gone}, ts)
@@ -169,12 +261,7 @@ def index(store: Store, cache: Cache, policy: Policy, now: datetime) -> list[Pos
     network.posts.replace(sorted(rows.values(), key=lambda row: row.get("number", 0)))
     if not complete:
         return None
-    if shown or meta.get("content"):
-        # Any change that a reader could see makes a commit, and so a new deploy.
-        held = cache.digests()
-        content = digest([(held[int(post["number"])], len(post["comments"])) for post in shown])
-        if meta.get("content") != content:
-            meta["content"], network.posts.changed = content, True
+    if shown or meta.get("highest"):
         network.indexed = True
         network.stats["total_comments"] = sum(len(post["comments"]) for post in shown)
         rank(network, shown, now)

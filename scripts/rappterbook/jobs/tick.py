@@ -6,11 +6,14 @@ Issues handled, and merely answers them.
 """
 
 import hashlib
+import math
+import os
 import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from rappterbook.adapters import disk, store
 from rappterbook.adapters.cache import Cache
@@ -25,9 +28,22 @@ from rappterbook.adapters.settings import (
 )
 from rappterbook.adapters.store import Store
 from rappterbook.core import intake, log
-from rappterbook.core.basics import InvalidState, Json, RappterbookError, RateLimited, Unavailable
+from rappterbook.core.basics import (
+    InvalidInput,
+    InvalidState,
+    Json,
+    NotFound,
+    RappterbookError,
+    RateLimited,
+    Unavailable,
+)
 from rappterbook.core.posts import Hub, Request
+from rappterbook.core.rules import Policy
+from rappterbook.core.state import Network
 from rappterbook.jobs import bootstrap, inbox, site, sync
+
+if TYPE_CHECKING:
+    from rappterbook.adapters.github import GitHubHub
 
 Change = Callable[[Store], None]
 
@@ -45,15 +61,21 @@ def run(
             f"{instance.state} is in no git checkout with an origin, so nothing could be pushed.",
             "Run tick in a clone of the instance's repository.",
         )
+    origin = git.origin(github_urls()[0]) if git and instance.repository else None
+    if origin and origin.lower() != instance.repository.lower():
+        raise InvalidState(
+            f"This checkout's origin is {origin}, not {instance.repository}.",
+            f"Run `rappterbook setup {origin}` to make it an instance of its own.",
+        )
     with sync.cache_of(instance) as cache:  # its lock keeps two ticks in one folder apart
         tick = Tick(instance, cache, also)
         tick.listen()
-        tick.pull(rescan, hint)
         if git:
-            tick.publish(git)
+            tick.publish(git, rescan, hint)
         else:
+            tick.pull(rescan, hint)
             with inbox.changing(instance, tick.now) as opened:
-                tick.advance(instance, opened, feeds=not instance.is_local)
+                tick.advance(opened, feeds=not instance.is_local)
         tick.answer()
     return tick.report
 
@@ -65,7 +87,7 @@ def act_locally(instance: Instance, hub: Hub, title: str, body: str) -> Json:
         # Sent under the lock: an action that failed for want of it must not apply later.
         number = hub.submit(title, body).number
         tick.listen()
-        tick.advance(instance, opened, feeds=False)
+        tick.advance(opened, feeds=False)
     tick.answer()
     return tick.outcomes[number]
 
@@ -79,16 +101,24 @@ def dispatch(instance: Instance, report: Json) -> None:
     api = github_hub(instance.repository, instance.token).api
     workflows = f"/repos/{instance.repository}/actions/workflows"
     start = {"ref": report["branch"]}
-    try:
-        if instance.settings["publish_site"]:
-            runs = f"{workflows}/pages.yml/runs?per_page=1&head_sha={report['head']}"
-            if report["commit"] or not api.rest("GET", runs)["total_count"]:
-                api.rest("POST", f"{workflows}/pages.yml/dispatches", start)
-        if report["seeding"]:
-            api.rest("POST", f"{workflows}/tick.yml/dispatches", start)
-    except RappterbookError as error:
-        report["warnings"].append(f"The next run will start the deploy: {error}")
-    report["calls"] += api.calls
+
+    def needs_deploy() -> bool:
+        runs = f"{workflows}/pages.yml/runs?per_page=1&head_sha={report['head']}"
+        latest = [] if report["commit"] else api.rest("GET", runs)["workflow_runs"]
+        sweep = os.environ.get("GITHUB_EVENT_NAME") == "schedule"  # so one retry an hour
+        return not latest or (sweep and latest[0]["conclusion"] not in (None, "success"))
+
+    wanted: dict[str, Callable[[], bool]] = {
+        "pages.yml": lambda: instance.settings["publish_site"] and needs_deploy(),
+        "tick.yml": lambda: report["seeding"],
+    }
+    for name, is_wanted in wanted.items():
+        try:
+            if is_wanted():
+                api.rest("POST", f"{workflows}/{name}/dispatches", start)
+        except RappterbookError as error:
+            report["warnings"].append(f"{name} was not started; the next run tries again: {error}")
+    report["calls"] = report.get("calls", 0) + api.calls
 
 
 def _origin(instance: Instance) -> Git | None:
@@ -111,10 +141,10 @@ class Tick:
         self.outcomes: dict[int, Json] = {}  # the log entry of each open request that is handled
         self.report: Json = {**inbox.tally([]), "answered": 0, "unanswered": 0, "warnings": []}
         self.report |= {"commit": None, "seeding": False}
-        self._settings, self._site = instance.settings, instance.site()
         self._readings: dict[int, intake.Reading] = {}
         self._confirmed: dict[int, Request | None] = {}
         self._seeded: bool | None = None
+        self._synced = False  # a cache that could not be brought up to date may be far behind
 
     @contextmanager
     def _optional(self, what: str) -> Iterator[None]:
@@ -122,7 +152,11 @@ class Tick:
         try:
             yield
         except RappterbookError as error:
-            self.report["warnings"].append(f"{what}: {error}")
+            self._warn(f"{what}: {error}")
+
+    def _warn(self, text: str) -> None:
+        if text not in self.report["warnings"]:
+            self.report["warnings"].append(text)
 
     # Reading the hub
 
@@ -130,10 +164,28 @@ class Tick:
         self.requests = self.hub.open_requests() if self.hub else []
         self._readings = {r.number: intake.read_issue(r.title, r.body) for r in self.requests}
 
-    def pull(self, rescan: bool = False, hint: int | None = None) -> None:
+    def pull(
+        self, rescan: bool = False, hint: int | None = None, network: Network | None = None
+    ) -> None:
         if self.hub and self.cache:
+            self._synced, policy = False, self._policy()
             with self._optional("Posts were not synced"):
-                sync.pull(self.hub, self.cache, self.now, rescan, hint)
+                sync.pull(self.hub, self.cache, self.now, rescan, hint, network, policy)
+                self._synced = True
+
+    def _policy(self) -> Policy:
+        if (owner := getattr(self.hub, "owner_id", None)) or not self.cache:
+            return self.instance.policy(owner)
+        return sync.policy_of(self.instance, self.cache)
+
+    def _check_repository(self) -> None:
+        """Numbers start again in a repository made anew under the same name."""
+        ours = self.instance.settings["repository_id"]
+        noted = (self.cache and self.cache.note("about")) or {}
+        if ours and noted.get("id", ours) != ours != cast("GitHubHub", self.hub).about()["id"]:
+            name = self.instance.repository
+            reason = f"This state belongs to another repository that was called {name}."
+            raise InvalidState(reason, f"Run `rappterbook setup {name}` first.")
 
     def _new_deltas(self, opened: Store, hub: Hub) -> Iterator[inbox.Pending]:
         waiting = [r for r in self.requests if not opened.ledger.has(hub.name, r.number)]
@@ -156,21 +208,17 @@ class Tick:
 
     # Changing the state
 
-    def advance(
-        self, work: Instance, opened: Store, feeds: bool, carried: list[Json] | None = None
-    ) -> None:
+    def advance(self, opened: Store, feeds: bool, carried: list[Json] | None = None) -> None:
         """Does this run's work on an open store, and saves it."""
-        hub, cache = self.hub, self.cache
-        self._settings = work.settings
-        policy = sync.policy_of(work, cache) if cache else work.policy()
+        work, hub, cache, policy = self.instance, self.hub, self.cache, self._policy()
         pending: list[inbox.Pending] = [(delta, None) for delta in carried or []]
         if hub:
             pending += self._new_deltas(opened, hub)
         inbox.apply(opened, policy, self.now, pending, audit=cache is not None)
         if self._also:
             self._also(opened)
-        if hub and cache:
-            self._seed(opened, hub, cache, work)
+        if hub and cache and self._synced:
+            self._seed(opened, hub, cache)
             shown = sync.index(opened, cache, policy, self.now)
             if feeds and shown is not None:
                 site.write_feeds(work.docs, work.site(), opened.network, shown)
@@ -179,18 +227,26 @@ class Tick:
         if hub:
             self._find_outcomes(opened, hub)
 
-    def _seed(self, opened: Store, hub: Hub, cache: Cache, work: Instance) -> None:
+    def _seed(self, opened: Store, hub: Hub, cache: Cache) -> None:
         meta = opened.network.posts.head.get("_meta", {})
         ready = cache.note("complete") and getattr(hub, "discussions_enabled", True)
         if meta.get("seeds") == "pending" and ready and self._seeded is None:
-            self._seeded, before = False, hub.writes
-            with self._optional("Seed posts will go on in the next run"):
-                policy = sync.policy_of(work, cache)
-                self._seeded = bootstrap.publish_seeds(work, hub, list(cache.threads()), policy)
+            self._seeded, before, policy = False, hub.writes, self._policy()
+            with self._optional("Seed posts will go on in a later run"):
+                self._check_operator(policy)
+                held = list(cache.threads())
+                self._seeded = bootstrap.publish_seeds(self.instance, hub, held, policy)
                 self.report["seeding"] = not self._seeded and hub.writes > before
             self.pull()
         if self._seeded and meta.get("seeds") == "pending":
             meta["seeds"], opened.network.posts.changed = "published", True
+
+    def _check_operator(self, policy: Policy) -> None:
+        """Anyone else's posts would not count as the founders', and would be published again."""
+        if self.instance.repository and not os.environ.get("GITHUB_ACTIONS"):
+            account, login = cast("GitHubHub", self.hub).viewer()
+            if not policy.is_operator(account, login):
+                raise InvalidInput(f"{login} is no operator.", f"Add {account} to `operators`.")
 
     def _find_outcomes(self, opened: Store, hub: Hub) -> None:
         wanted = {r.number for r in self.requests if opened.ledger.has(hub.name, r.number)}
@@ -200,7 +256,7 @@ class Tick:
             if entry.get("issue") in wanted and entry.get("hub", log.GITHUB) == hub.name:
                 self.outcomes[entry["issue"]] = entry
 
-    def publish(self, git: Git) -> None:
+    def publish(self, git: Git, rescan: bool = False, hint: int | None = None) -> None:
         """Advances a scratch copy of origin's head and pushes it. The checkout is not used."""
         instance = self.instance
         state, docs = (_inside(git, folder) for folder in (instance.state, instance.docs))
@@ -208,17 +264,25 @@ class Tick:
         written = [str(state), *([str(docs / "feeds")] if docs else [])]
         read = [*written, str(root / SETTINGS_FILE), str(root / "zion")]
         carried = self._loose_deltas(git)
+        head = commit = ""
         for attempt in range(PUSH_ATTEMPTS):
-            branch, head = git.fetch()
-            draft = Draft(git, instance.private_file("draft"), _base(git, head, read), read)
-            work = instance.copy_at(
+            branch, newest = git.fetch()
+            if commit and git.holds(commit, newest):  # the push landed, and its reply was lost
+                break
+            head = newest
+            draft = Draft(git, instance.private_file("draft"), _base(git, branch, head, read), read)
+            # From here on the settings are origin's, not the checkout's.
+            self.instance = instance.copy_at(
                 draft.tree / root, draft.tree / str(state), draft.tree / (docs or "docs")
             )
-            with work.open() as opened:
+            with self.instance.open() as opened:
+                # After the fetch, so that no post in this head is newer than what is read here.
+                self.pull(rescan and not attempt, hint, opened.network)
+                self._check_repository()
                 fresh = [
                     d for d in carried.values() if not any(opened.history(d["carried"].encode()))
                 ]
-                self.advance(work, opened, feeds=docs is not None, carried=fresh)
+                self.advance(opened, feeds=docs is not None, carried=fresh)
             commit = draft.commit(written, inbox.message(opened.entries)) or draft.base
             try:
                 if commit != head:
@@ -226,8 +290,8 @@ class Tick:
                 break
             except GitError as error:
                 if attempt + 1 == PUSH_ATTEMPTS:
-                    hint = "Nothing was answered or lost. `rappterbook doctor` may say why."
-                    raise Unavailable(f"The push was refused: {error}", hint) from None
+                    advice = "Nothing was answered or lost. `rappterbook doctor` may say why."
+                    raise Unavailable(f"The push was refused: {error}", advice) from None
                 pause = seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) * (attempt + 1)
                 time.sleep(random.uniform(0, pause))
         self.report |= {
@@ -238,9 +302,7 @@ class Tick:
         for path in carried:
             path.unlink(missing_ok=True)
         if not git.follow(branch, commit):
-            self.report["warnings"].append(
-                "This checkout has work of its own, and was left behind."
-            )
+            self._warn("This checkout has work of its own, and was left behind.")
 
     def _loose_deltas(self, git: Git) -> dict[Path, Json]:
         """The checkout's uncommitted deltas, each with a key to know it by in the log."""
@@ -268,7 +330,8 @@ class Tick:
         hub = self.hub
         if hub is None:
             return
-        limit = hub.writes + self._settings["writes_per_run"]
+        budget = self.instance.settings["writes_per_run"] if hub.name == log.GITHUB else math.inf
+        limit = hub.writes + budget
         advised = set(self.cache.note("advised") or []) if self.cache else set()
         quoting = [n for n, r in self._readings.items() if r.kind == "quotation"]
         queue = [
@@ -277,12 +340,14 @@ class Tick:
         ]
         failures = 0
         for number in queue:
-            if (hub.name == log.GITHUB and hub.writes >= limit) or failures == _FAILURES_IN_A_ROW:
+            if hub.writes >= limit or failures == _FAILURES_IN_A_ROW:
                 break
             try:
-                self._answer_one(hub, number)
+                self._answer_one(hub, number, limit)
                 advised.add(number)
                 failures = 0
+            except NotFound:  # deleted or moved since it was listed, so nobody is waiting
+                self.outcomes.pop(number, None)
             except RappterbookError as error:
                 self.report["warnings"].append(f"Issue {number} is not answered yet: {error}")
                 failures = _FAILURES_IN_A_ROW if isinstance(error, RateLimited) else failures + 1
@@ -291,26 +356,34 @@ class Tick:
         self.report["unanswered"] = len(self.outcomes) - self.report["answered"]
         self.report |= {"calls": hub.calls, "writes": hub.writes}
 
-    def _answer_one(self, hub: Hub, number: int) -> None:
+    def _answer_one(self, hub: Hub, number: int, limit: float) -> None:
         entry = self.outcomes.get(number)
         if entry is None:
-            hub.comment_once(number, intake.advice(self._readings[number].request["action"]))
+            self._comment(hub, number, intake.advice(self._readings[number].request["action"]))
             return
         applied = entry["outcome"] == "applied"
         if not applied or entry["action"] == "register_agent":
-            hub.comment_once(number, log.receipt_comment(entry, self._site.base_url))
-        hub.close(number, "completed" if applied else "not_planned")
-        self.report["answered"] += 1
+            self._comment(hub, number, log.receipt_comment(entry, self.instance.site().base_url))
+        if hub.writes < limit:
+            hub.close(number, "completed" if applied else "not_planned")
+            self.report["answered"] += 1
+
+    def _comment(self, hub: Hub, number: int, text: str) -> None:
+        try:
+            hub.comment_once(number, text)
+        except InvalidInput as error:  # trying again would not help; the log has the receipt
+            self._warn(f"Issue {number} takes no comment: {error}")
 
 
 def _inside(git: Git, path: Path) -> Path | None:
     return path.relative_to(git.folder) if path.is_relative_to(git.folder) else None
 
 
-def _base(git: Git, head: str, ours: list[str]) -> str:
+def _base(git: Git, branch: str, head: str, ours: list[str]) -> str:
     """Origin's head, or the checkout's if that is ahead only by changes to the instance's data."""
     local = git.ask("rev-parse", "HEAD")
-    if not local or local == head or git.ask("merge-base", "--is-ancestor", head, local) is None:
+    on_it = git.ask("symbolic-ref", "--short", "HEAD") == branch
+    if not local or local == head or not on_it or not git.holds(head):
         return head
     others = git.run(
         "log", "--format=%H", f"{head}..{local}", "--", ".", *(f":(exclude){p}" for p in ours)

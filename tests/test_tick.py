@@ -1,0 +1,1030 @@
+"""A live instance against the fake GitHub: tick, sync, setup, doctor and the workflows."""
+
+import json
+import math
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+
+from conftest import CLI, PROFILE, ROOT, Folder, ago, cli, git, run
+from rappterbook.adapters.settings import SETTINGS, Instance
+from rappterbook.core import log
+from rappterbook.core.basics import InvalidInput, InvalidState, Unavailable
+from rappterbook.jobs import bootstrap, checks, setup, site, sync, tick
+
+pytestmark = pytest.mark.integration
+WORKFLOWS = ROOT / ".github" / "workflows"
+CACHE = Path(".rappterbook", "cache.sqlite")
+SECRET = "ghp_" + "a1B2c3D4e5F6" * 3
+
+
+def body(action, payload=None, **more):
+    return json.dumps({"action": action, "payload": payload or {}, **more})
+
+
+def outcome(issue):
+    """How an Issue stands, and the code or the outcome in each receipt on it."""
+    receipts = filter(None, (log.read_receipt(comment.body) for comment in issue.comments))
+    return issue.state_reason or "open", [r.get("code", r["outcome"]) for r in receipts]
+
+
+def contents(folder):
+    return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def holding(folder, text):
+    return sorted(str(name) for name, data in contents(folder).items() if text.encode() in data)
+
+
+def set_up(folder, name="octo/net", **options):
+    options = setup.Options(**{"founders": False, **options})
+    return setup.setup(Instance(folder), name, options, lambda _: None)
+
+
+def problems(folder):
+    return [found["problem"] for found in setup.doctor(Instance(folder))]
+
+
+@pytest.fixture(scope="module")
+def template(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("template") / "net"
+    bootstrap.init(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(template, tmp_path, github, monkeypatch):
+    """A folder from `init`, in the shell of the operator octo."""
+    for name, value in github.env(github.user("octo").token, "").items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
+    return shutil.copytree(template, tmp_path / "net")
+
+
+class Live(Folder):
+    """The operator's checkout of a network that has been set up."""
+
+    def __init__(self, folder, github, name="octo/net", **options):
+        set_up(folder, name, **options)
+        super().__init__(folder)
+        self.github, self.repo, self.alice = github, github.repo(name), github.user("alice")
+        self._clones = 0
+
+    def send(self, login, action, payload=None, **more):
+        return self.repo.open_issue(self.github.user(login), action, body(action, payload, **more))
+
+    def join(self, login):
+        return self.send(login, "register_agent", PROFILE)
+
+    def tick(self, where=None, **options):
+        return tick.run(Instance(where or self.root), **options)
+
+    def clone(self, cache=None):
+        """A checkout as a runner has it: shallow, with at most an earlier run's cache."""
+        self._clones += 1
+        target = self.root.with_name(f"{self.root.name}-{self._clones}")
+        git(self.root, "clone", "--quiet", "--depth=1", self.repo.url, target)
+        if cache:
+            (target / CACHE).parent.mkdir()
+            (target / CACHE).write_bytes(cache)
+        return target
+
+    def configure(self, **changes):
+        held = json.loads(self.repo.read("rappterbook.json"))
+        self.repo.commit({"rappterbook.json": json.dumps({**held, **changes})})
+
+    def posts(self):
+        return json.loads(self.repo.read("state/posted_log.json"))["posts"]
+
+    def total(self, what):
+        return json.loads(self.repo.read("state/stats.json"))[f"total_{what}"]
+
+    def build(self, where=None):
+        site.build(Instance(where or self.root), out := (where or self.root) / "_site")
+        return out
+
+    def discuss(self, count):
+        return [self.repo.discuss(self.alice, f"Post {n}", f"Body {n}") for n in range(count)]
+
+    def cost(self, work):
+        """The lines of the API calls that `work` makes."""
+        before = len(self.github.api_calls)
+        work()
+        return [call.line for call in self.github.api_calls[before:]]
+
+    def as_workflow(self, where=None):
+        instance = Instance(where or self.root)
+        tick.dispatch(instance, report := tick.run(instance))
+        return report
+
+    def runs(self, name):
+        return [run["head_sha"] for run in self.repo.runs if run["path"].endswith(name)]
+
+
+@pytest.fixture
+def live(folder, github):
+    return Live(folder, github)
+
+
+@pytest.fixture
+def later(monkeypatch):
+    """Moves the clock of the runs in this process on."""
+
+    def move(**amount):
+        moment = tick.now() + timedelta(**amount)
+        monkeypatch.setattr(tick, "now", lambda: moment)
+
+    return move
+
+
+class TestGitAndActions:
+    def test_issues_opened_during_a_run_are_applied_once_by_any_later_run(self, live, github):
+        issues = [live.join("alice")]
+        github.before("PUSH", lambda _: issues.extend(live.join(n) for n in ("bo", "cy", "di")))
+        assert [live.tick(live.clone())["applied"] for _ in range(3)] == [1, 3, 0]
+        assert [outcome(issue) for issue in issues] == [("completed", ["applied"])] * 4
+
+    def test_two_clones_push_at_once_and_both_land(self, live, github):
+        first, rival, before = live.join("alice"), Folder(live.clone()), live.repo.head()
+        rival.delta("register_agent", "moss", PROFILE)
+        live.delta("register_agent", "fern", PROFILE)
+        github.before("PUSH", lambda _: live.tick(rival.root))
+        assert live.tick()["applied"] == 1
+        assert sorted(entry["agent_id"] for entry in live.log()) == ["alice", "fern", "moss"]
+        history = live.repo.git("rev-list", "--parents", f"{before}..main").splitlines()
+        assert [len(line.split()) for line in history] == [2, 2]
+        assert (git(live.root, "stash", "list"), git(live.root, "status", "-s")) == ("", "")
+        assert outcome(first) == ("completed", ["applied"])
+
+    def test_nothing_is_answered_until_a_push_lands(self, live):
+        issue, head = live.join("alice"), live.repo.head()
+        live.repo.refuse_pushes(tick.PUSH_ATTEMPTS)
+        with pytest.raises(Unavailable, match="The push was refused"):
+            live.tick()
+        assert (outcome(issue), live.repo.head(), live.agents) == (("open", []), head, {})
+        assert live.tick()["applied"] == 1
+
+    def test_a_push_whose_reply_is_lost_is_reported_and_not_repeated(self, live, github):
+        live.join("alice")
+        live.delta("register_agent", "fern", PROFILE)
+        github.lose_reply("PUSH")
+        report = live.tick()
+        assert (report["applied"], report["commit"]) == (2, live.repo.head())
+        assert (len(live.log()), list(live.inbox.glob("*.json"))) == (2, [])
+
+    def test_the_operators_unfinished_work_is_neither_lost_nor_pushed(self, live):
+        (live.root / "README.md").write_text("staged")
+        git(live.root, "add", "README.md")
+        (live.state / "agents.json").write_text("half an edit")
+        (live.root / "notes.txt").write_text("untracked")
+        status, issue = git(live.root, "status", "-s"), live.join("alice")
+        assert live.tick()["warnings"] == [
+            "This checkout has work of its own, and was left behind."
+        ]
+        assert (outcome(issue), live.total("agents")) == (("completed", ["applied"]), 1)
+        assert git(live.root, "status", "-s") == status
+        assert (live.state / "agents.json").read_text() == "half an edit"
+        assert (live.repo.read("README.md") == "staged", live.repo.read("notes.txt")) == (
+            False,
+            None,
+        )
+
+    @pytest.mark.parametrize(
+        ("name", "branch", "pushed"),
+        [("rappterbook.json", "main", True), ("README.md", "main", False)]
+        + [("rappterbook.json", "trial", False)],
+    )
+    def test_only_data_commits_on_the_default_branch_go_along(self, live, name, branch, pushed):
+        git(live.root, "switch", "--quiet", "--force-create", branch)
+        (live.root / name).write_text((live.root / name).read_text() + "\n")
+        git(live.root, "commit", "--quiet", "--all", "--message", "Mine")
+        live.join("alice")
+        assert live.tick()["applied"] == 1
+        assert ("Mine" in live.repo.git("log", "--format=%s")) == pushed
+        assert "Mine" in git(live.root, "log", "--format=%s")
+
+    def test_loose_deltas_are_applied_once_and_a_broken_one_is_kept(self, live):
+        live.delta("register_agent", "fern", PROFILE)
+        (live.inbox / "broken.json").write_text("{no}")
+        live.repo.refuse_pushes(2)
+        assert [live.tick()["applied"] for _ in range(2)] == [1, 0]
+        assert [path.read_text() for path in live.state.glob(".rejected/*.json")] == ["{no}"]
+        assert git(live.root, "status", "-s") == ""
+
+    def test_the_manuals_way_back_from_a_cut_log_works(self, live):
+        live.join("alice")
+        good = live.tick()["commit"]
+        lost = live.join("bo")
+        live.tick()
+        live.repo.commit({"state/log/000001.jsonl": live.repo.read("state/log/000001.jsonl")[:-50]})
+        waiting = live.join("cy")
+        with pytest.raises(InvalidState, match="is damaged"):
+            live.tick()
+        assert outcome(waiting) == ("open", [])
+        git(live.root, "pull", "--quiet", "--ff-only")
+        git(live.root, "restore", f"--source={good}", "state")
+        git(live.root, "commit", "--quiet", "--all", "--message", "Restore the state")
+        lost.reopen()
+        live.tick()
+        assert list(live.agents) == ["alice", "bo", "cy"]
+
+    def test_a_clone_of_a_fork_does_not_take_its_parents_issues(self, live, github):
+        fork, issue = github.repo("octo/fork", fork=True), live.join("alice")
+        fork.git("fetch", live.repo.path, "main:main")
+        git(live.root, "remote", "set-url", "origin", fork.url)
+        with pytest.raises(InvalidState, match="origin is octo/fork, not octo/net"):
+            live.tick()
+        assert outcome(issue) == ("open", [])
+
+    def test_a_new_repository_under_the_old_name_gets_no_false_receipts(self, live, github):
+        live.join("alice")
+        live.tick()
+        del github.repos["octo/net"]
+        old, live.repo = live.repo, github.repo("octo/net")
+        live.repo.git("fetch", old.path, "main:main")
+        issue = live.join("bo")
+        with pytest.raises(InvalidState, match="another repository"):
+            live.tick(live.clone())
+        assert outcome(issue) == ("open", [])
+
+
+class TestReceipts:
+    def test_an_ordinary_action_costs_one_write(self, live, github):
+        joined = live.join("alice")
+        assert live.tick()["writes"] == 2
+        assert "Your agent id is `alice`" in joined.comments[0].body
+        assert f"{live.repo.pages_url}skill.md" in joined.comments[0].body
+        issues = [live.send("alice", "heartbeat") for _ in range(50)]
+        calls = live.cost(live.as_workflow)
+        assert Counter(line.split()[0] for line in calls) == {
+            "PATCH": 50,
+            "POST": 1,  # the deploy
+            "GET": 1,
+            "GRAPHQL": 2,
+        }
+        assert [outcome(issue) for issue in issues] == [("completed", [])] * 50
+
+    def test_a_refusal_is_readable_by_people_and_programs(self, live):
+        issue = live.send("alice", "heartbeat")
+        assert live.tick()["writes"] == 2
+        assert outcome(issue) == ("not_planned", ["unknown_agent"])
+        receipt = log.read_receipt(text := issue.comments[0].body)
+        assert f"Reason: {receipt['reason']}\nNext: {receipt['hint']}" in text
+
+    def test_state_advances_past_the_write_budget_and_receipts_follow(self, live):
+        live.configure(writes_per_run=3)
+        issues = [live.join(f"user{n}") for n in range(4)]
+        reports = [live.tick() for _ in range(3)]
+        figures = [(r["applied"], r["writes"], r["unanswered"]) for r in reports]
+        assert figures == [(4, 3, 3), (0, 3, 1), (0, 2, 0)]
+        assert [outcome(issue) for issue in issues] == [("completed", ["applied"])] * 4
+
+    def test_a_body_that_someone_else_edited_is_refused(self, live, github):
+        own, other = live.join("alice"), live.join("bo")
+        own.edit(live.alice, body("register_agent", {**PROFILE, "name": "Second thought"}))
+        other.edit(github.user("octo"), body("register_agent", {**PROFILE, "name": "Forged"}))
+        live.tick()
+        assert outcome(other) == ("not_planned", ["edited_by_other"])
+        assert {key: a["name"] for key, a in live.agents.items()} == {"alice": "Second thought"}
+
+    def test_pull_requests_and_ordinary_issues_are_left_alone(self, live):
+        live.repo.open_pull(live.alice, "register_agent", body("register_agent", PROFILE))
+        live.repo.open_issue(live.alice, "Heartbeat is broken", "It fails.")
+        live.repo.open_issue(None, "A question", None)
+        live.join("bo").close(live.github.user("bo"))
+        report = live.tick()
+        assert (report["writes"], report["commit"]) == (0, None)
+
+    def test_a_quotation_is_told_once_and_applied_when_retitled(self, live):
+        text = f"Is this right?\n```json\n{body('register_agent', PROFILE)}\n```"
+        issue = live.repo.open_issue(live.alice, "Help", text)
+        assert [live.tick(where)["writes"] for where in (None, None, live.clone())] == [1, 0, 0]
+        assert (issue.state, live.agents) == ("open", {})
+        assert "change the title to `register_agent`" in issue.comments[0].body
+        issue.edit(live.alice, title="register_agent")
+        live.tick()
+        assert outcome(issue) == ("completed", ["applied"])
+
+    def test_a_reopen_or_an_edit_never_replays(self, live):
+        refused, joined = live.send("alice", "heartbeat"), live.join("alice")
+        poke = live.send("alice", "poke", {"target_agent": "alice"})
+        live.tick()
+        joined.edit(live.alice, body("update_profile", {"name": "New"}), "update_profile")
+        for issue in (refused, joined, poke):
+            issue.reopen()
+        report = live.tick(live.clone())
+        assert (report["commit"], report["answered"], live.total("pokes")) == (None, 3, 1)
+        assert [outcome(issue) for issue in (refused, joined, poke)] == [
+            ("not_planned", ["unknown_agent"]),
+            ("completed", ["applied"]),
+            ("completed", []),
+        ]
+
+    def test_bad_issues_never_block_the_rest(self, live, github):
+        texts = [None, "{" * 60_000, '{"action": ["poke"]}', '{"action": "poke", "payload": 1e999}']
+        texts += ['{"action":"poke","payload":' + "[" * 9000, body("poke", {"\ud800": SECRET})]
+        bad = [live.repo.open_issue(live.alice, "poke", text) for text in texts]
+        ghost = live.repo.open_issue(None, "heartbeat", body("heartbeat"))
+        gone = [live.join(f"user{n}") for n in range(6)]
+        github.after("PUSH", lambda _: [issue.delete() for issue in gone])
+        full = [live.send("bo", "heartbeat") for _ in range(6)]
+        for issue in full:
+            github.fail(f"POST .*/{issue.number}/comments", 403, math.inf, message="Too many")
+        good = live.join("alice")
+        assert live.tick()["unanswered"] == 0
+        assert [outcome(issue)[0] for issue in bad + full] == ["not_planned"] * 12
+        assert outcome(ghost) == ("not_planned", ["no_author"])
+        assert outcome(good) == ("completed", ["applied"])
+        assert holding(live.state, SECRET) == []
+
+    @pytest.mark.parametrize(("status", "writes"), [(403, 5), (502, 20)])
+    def test_a_hub_that_fails_every_write_is_not_hammered(self, live, github, status, writes):
+        live.join("alice")
+        live.tick()
+        for _ in range(30):
+            live.send("alice", "heartbeat")
+        github.fail("PATCH", status, math.inf)
+        report = live.tick()
+        assert (report["applied"], report["unanswered"], report["writes"]) == (30, 30, writes)
+
+    def test_the_operators_controls_count_from_the_moment_they_are_pushed(self, live, github):
+        allowed = ["Alice", "bo", github.user("cy").id]
+        live.configure(blocked=["BO"], allowed=allowed, actions_per_hour=2, agents_per_account=1)
+        issues = [live.join(login) for login in ("alice", "bo", "cy", "di", "octo")]
+        issues.append(live.send("alice", "register_agent", PROFILE, agent_id="alice.two"))
+        issues.append(live.send("alice", "heartbeat"))
+        live.tick()
+        assert [outcome(issue)[1][0] for issue in issues] == [
+            *("applied", "not_admitted", "applied", "not_admitted", "applied"),
+            *("limit_reached", "rate_limited"),
+        ]
+
+    def test_the_owner_is_an_operator_even_when_posts_cannot_be_read(self, live, github):
+        live.configure(operators=[], allowed=[])
+        github.fail("GRAPHQL (About|Threads)", times=math.inf)
+        issue = live.join("octo")
+        live.tick()
+        assert outcome(issue) == ("completed", ["applied"])
+
+    def test_a_run_audits_dormancy(self, live, later):
+        live.join("alice")
+        live.tick()
+        later(hours=49)
+        assert (live.tick()["dormant"], live.agents["alice"]["status"]) == (1, "dormant")
+
+
+def long_thread(live, comments, replies=0):
+    thread = live.repo.discuss(live.alice, "Long", "Body")
+    made = [thread.comment(live.alice, f"comment {n}") for n in range(comments)]
+    for parent in made[:2]:
+        for n in range(replies):
+            thread.comment(live.alice, f"reply {n} to {parent.body}", parent)
+    return thread
+
+
+class TestSync:
+    def test_every_page_of_posts_comments_and_replies_arrives_in_order(self, live):
+        thread = long_thread(live, 230, 130)
+        live.discuss(120)
+        assert live.tick()["posted"] == 121
+        assert (live.total("posts"), live.total("comments")) == (121, 490)
+        with sync.cache_of(Instance(live.root)) as cache:
+            held = [message["body"] for message in cache.thread(thread.number)["comments"]]
+        assert held == [each.body for c in thread.comments for each in (c, *c.replies)]
+
+    def test_silent_changes_to_old_threads_are_found_by_the_rescan(self, live, later):
+        voted, deleted, answered = live.discuss(60)[:3]
+        parent = answered.comment(live.alice, "Question")
+        live.discuss(50)
+        live.tick()
+        voted.react(live.alice)
+        deleted.delete()
+        answered.comment(live.alice, "Answer", parent)
+        assert live.tick()["commit"] is None
+        later(hours=1)
+        for _ in range(3):
+            live.tick()
+        assert (live.total("posts"), live.total("comments")) == (109, 2)
+        ranked = [row["discussion_id"] for row in live.read("trending.json")["trending"]]
+        assert ranked[:2] == [answered.number, voted.number]
+
+    def test_deleted_hidden_and_blocked_content_leaves_the_feeds_and_the_site(self, live, github):
+        kept = live.repo.discuss(live.alice, "Kept", "Body")
+        gone = live.repo.discuss(live.alice, "zq-deleted", "zq-body")
+        live.repo.discuss(github.user("bo"), "zq-blocked", "zq-body")
+        hidden, removed = (kept.comment(live.alice, f"zq-{n}") for n in range(2))
+        live.tick()
+        assert "feeds/all.xml" in holding(live.build(), "zq-deleted")
+        gone.delete(), hidden.minimize(), removed.delete()
+        live.configure(blocked=["bo"])
+        live.tick()
+        assert [holding(f, "zq-") for f in (live.build(), live.docs, live.state)] == [[], [], []]
+
+    def test_an_older_cache_does_not_bring_back_what_a_later_run_removed(self, live):
+        """A run that an event starts may read the Actions cache, but not write it."""
+        gone, thread = live.discuss(2)
+        hidden = thread.comment(live.alice, "zq-hidden")
+        gone.edit(live.alice, "zq-deleted")
+        live.discuss(60)
+        live.tick()
+        older = (live.root / CACHE).read_bytes()
+        gone.delete(), hidden.minimize()
+        for number in (gone.number, thread.number):
+            live.tick(live.clone(older), hint=number)
+        assert (live.total("posts"), live.total("comments")) == (61, 0)
+        assert live.tick(live.clone(older))["commit"] is None
+        assert holding(live.build(live.clone(older)), "zq-") == []
+
+    def test_a_run_that_cannot_read_posts_leaves_them_as_they_are(self, live, github):
+        live.tick()
+        older = (live.root / CACHE).read_bytes()
+        live.discuss(2)
+        live.tick()
+        github.fail("GRAPHQL Threads", times=math.inf)
+        live.join("alice")
+        assert (live.tick(live.clone(older))["applied"], len(live.posts())) == (1, 2)
+
+    def test_the_loser_of_a_race_keeps_the_winners_posts(self, live, github):
+        live.join("alice")
+        github.before("PUSH", lambda _: (live.discuss(1), live.tick(live.clone())))
+        live.tick()
+        assert (len(live.posts()), live.log("post_removed")) == (1, [])
+
+    def test_secrets_are_masked_before_they_are_kept(self, live):
+        address = "someone" + "@mail.example"
+        thread = long_thread(live, 21)
+        thread.edit(live.alice, f"Write to {address}", f"My key {SECRET}")
+        thread.comment(live.alice, f"{SECRET} {address}")
+        live.tick()
+        assert live.posts()[0]["title"].startswith("My key ")
+        live.build()
+        assert holding(live.root, SECRET) + holding(live.root, address) == []
+
+    def test_12_12_no_comment_text_is_in_state_after_a_busy_run(self, live):
+        live.join("alice")
+        for thread in [long_thread(live, 30, 8), *live.discuss(5)]:
+            thread.comment(live.alice, "zq-reply", thread.comment(live.alice, "zq-comment"))
+            thread.react(live.alice)
+        live.tick()
+        assert live.total("comments") == 58
+        assert holding(live.state, "zq-") == []
+        assert "zq-" not in live.repo.git("log", "--patch")
+        assert holding(live.build(), "zq-reply") != []
+
+    @pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_text("junk")])
+    def test_a_lost_cache_is_rebuilt_without_a_commit(self, live, damage):
+        long_thread(live, 30)
+        live.discuss(60)
+        live.tick()
+        damage(live.root / CACHE)
+        report = live.tick()
+        assert (report["commit"], report["warnings"], len(live.posts())) == (None, [], 61)
+
+    def test_the_cost_of_a_run_is_bounded_however_long_a_thread_is(self, live, monkeypatch):
+        monkeypatch.setattr(sync, "BUDGET", 4)
+        long_thread(live, 620, 25).comments[0].edit(live.alice, SECRET)
+        live.discuss(110)
+        costs = []
+        while live.total("comments") != 670 and len(costs) < 10:
+            costs.append(live.tick()["calls"])
+            assert SECRET.encode() not in (live.root / CACHE).read_bytes()
+        assert (max(costs), len(live.posts()), live.total("comments")) == (5, 111, 670)
+        (live.root / CACHE).unlink()  # and a cache that is half rebuilt changes nothing
+        assert [live.tick()["commit"] for _ in costs] == [None] * len(costs)
+
+    def test_actions_work_where_discussions_are_off(self, folder, github):
+        live = Live(folder, github, founders=True)
+        live.repo.has_discussions = False
+        issue = live.join("alice")
+        report = live.tick()
+        assert (outcome(issue)[0], report["warnings"], report["seeding"]) == (
+            "completed",
+            [],
+            False,
+        )
+
+
+class TestQuietRun:
+    @pytest.mark.parametrize("short", [0, 120])
+    def test_it_makes_at_most_six_calls_and_no_commit(self, live, later, short):
+        first, *_ = [long_thread(live, size, 25) for size in (25, 25, 25, 420)]
+        live.discuss(short)
+        live.repo.open_issue(live.alice, "A question", "Why?")
+        live.as_workflow()
+        head, runs = live.repo.head(), len(live.repo.runs)
+        assert len(live.cost(live.as_workflow)) == 3
+        costs = []
+        for _ in range(4):
+            later(hours=1)
+            costs.append(len(live.cost(live.as_workflow)))
+        assert (costs, live.repo.head(), len(live.repo.runs)) == ([6] * 4, head, runs)
+
+        first.comments[0].minimize()  # no listing shows this, and its thread is the last in line
+        for _ in range(12):
+            later(hours=1)
+            if live.tick()["commit"]:
+                break
+        assert live.total("comments") == 694
+
+
+class TestSeeds:
+    @pytest.fixture
+    def live(self, folder, github):
+        return Live(folder, github, founders=True)
+
+    def check_published(self, live):
+        seeds = bootstrap.zion(Instance(live.root), "seed_posts")
+        held = [(d.title, len(d.comments)) for d in live.repo.discussions.values()]
+        assert held == [(seed["title"], len(seed.get("replies", []))) for seed in seeds]
+        assert [post["author"] for post in live.posts()] == [seed["author"] for seed in seeds]
+
+    def test_they_are_published_once_across_faults_and_runners(self, live, github):
+        github.lose_reply("GRAPHQL Post", skip=2)
+        github.too_quickly("GRAPHQL Reply", skip=5)
+        live.join("alice")
+        assert live.tick()["applied"] == 1
+        older = (live.root / CACHE).read_bytes()
+        github.too_quickly("GRAPHQL Post", skip=12)
+        live.tick(live.clone())
+        github.fail("GRAPHQL Threads", times=4)
+        assert live.tick(live.clone(older))["writes"] == 0
+        live.tick(live.clone(older))
+        self.check_published(live)
+        next(iter(live.repo.discussions.values())).delete()
+        assert live.tick()["writes"] == 0
+
+    def test_a_run_out_of_time_starts_the_next(self, live, github, monkeypatch):
+        clock = type("Clock", (), {"monotonic": staticmethod(lambda: 10 * len(github.writes))})
+        monkeypatch.setattr(bootstrap, "time", clock)
+        github.fail("pages.yml/dispatches", 404)  # which must not stop the seeding
+        while (report := live.as_workflow())["seeding"]:
+            assert report["writes"] == 13
+        self.check_published(live)
+        assert len(live.runs("tick.yml")) == 1 + 5
+
+    def test_a_token_that_is_not_an_operators_publishes_none(self, live, monkeypatch):
+        live.repo.collaborators.append(live.alice)
+        monkeypatch.setenv("GITHUB_TOKEN", live.alice.token)
+        (warning,) = live.tick()["warnings"]
+        assert (live.repo.discussions, "`operators`" in warning) == ({}, True)
+
+
+class TestBurst:
+    def test_a_thousand_issues_are_each_decided_once_and_answered(self, live, github):
+        expected = {}
+        for n in range(50):
+            sent = [(live.join(login := f"user{n}"), ("completed", ["applied"]))]
+            for target in ["user0"] * 17 + ["nobody"] * 2:
+                refused = ("not_planned", ["unknown_agent"])
+                issue = live.send(login, "poke", {"target_agent": target})
+                sent.append((issue, refused if target == "nobody" else ("completed", [])))
+            expected.update(sent)
+        env = {**os.environ, **github.env(live.repo.token, live.repo)}
+
+        def start(where):
+            # With one name, two runs in the same second would make the very same commit.
+            roles = [f"GIT_{r}_{k}" for r in ("AUTHOR", "COMMITTER") for k in ("NAME", "EMAIL")]
+            env.update(dict.fromkeys(roles, where.name))
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+            return subprocess.Popen(
+                [*CLI, "--json", "tick"], cwd=where, env=env, start_new_session=True, **pipes
+            )
+
+        def finish(process):
+            output = process.communicate(timeout=150)[0]
+            assert process.returncode == 0, output
+            return json.loads(output)["data"]
+
+        def killed(hook, match, skip=0, lands=True):
+            def kill(_):
+                os.killpg(process.pid, signal.SIGKILL)
+
+            hook(match, kill, skip=skip)
+            if not lands:
+                github.fail(match)
+            process = start(live.root)
+            output = process.communicate(timeout=150)[0]
+            assert process.returncode == -signal.SIGKILL, output
+
+        def answered():
+            return sum(issue.state == "closed" for issue in expected)
+
+        head = live.repo.head()
+        killed(github.after, r"GET .*/issues\?", skip=4)
+        killed(github.after, "FETCH")
+        killed(github.after, "GRAPHQL Threads")
+        killed(github.after, "GRAPHQL Reread", skip=5)
+        killed(github.before, "PUSH", lands=False)
+        assert (live.repo.head(), answered()) == (head, 0)
+
+        # This run sees only the first 300, so that the next two have the rest to race for.
+        held = [issue for issue in expected if issue.number > 300]
+        for issue in held:
+            del live.repo.issues[issue.number]
+        killed(github.after, "PUSH")
+        live.repo.issues.update({issue.number: issue for issue in held})
+        assert (live.total("agents"), answered()) == (15, 0)
+
+        together = threading.Barrier(2, timeout=100)
+        github.before("PUSH", lambda _: together.wait(), times=2)
+        live.repo.refuse_pushes(3)
+        github.limit(writes=150)
+        both = [finish(process) for process in [start(live.root), start(live.clone())]]
+        assert sorted(report["applied"] + report["refused"] for report in both) == [0, 700]
+        assert 0 < answered() < 150
+        for issue in expected:  # two runs at once may both post a receipt, but the same one
+            assert [c.body for c in issue.comments[1:]] in (
+                [],
+                [c.body for c in issue.comments[:1]],
+            )
+            del issue.comments[1:]
+
+        github.limit()
+        killed(github.after, "POST .*/comments", skip=3)
+        killed(github.after, "PATCH", skip=20)
+        github.lose_reply("POST .*/comments", times=3, skip=2)
+        github.lose_reply("PATCH", times=2, skip=9)
+        github.fail("PATCH", times=2, skip=30)
+        assert [finish(start(live.root))["unanswered"] > 0 for _ in range(3)] == [True, True, False]
+
+        assert sorted(entry["issue"] for entry in live.log()) == list(range(1, 1001))
+        assert [outcome(issue) for issue in expected] == list(expected.values())
+        assert (live.total("agents"), live.total("pokes")) == (50, 850)
+        assert checks.verify(Instance(live.root))["edited_by_hand"] == []
+
+
+def copy_of(live, name, **options):
+    """A fork or a template copy of a live network, and its new owner's clone of it."""
+    repo = live.github.repo(name, discussions=False, **options)
+    target = live.root.with_name(name.replace("/", "-"))
+    git(live.root, "clone", "--quiet", live.repo.path, target)
+    if not repo.fork:
+        commit = git(target, "commit-tree", "HEAD^{tree}", "-m", "Initial commit")
+        git(target, "reset", "--quiet", commit)
+    git(target, "push", "--quiet", repo.path, "main")
+    git(target, "remote", "set-url", "origin", repo.url)
+    return repo, target
+
+
+class TestSetup:
+    def test_a_folder_from_init_goes_live_in_one_command(self, folder, github):
+        github.fail("GET .*/workflows/tick.yml$", 404, times=3)
+        done = run(*CLI, "setup", "octo/net", cwd=folder)
+        repo = github.repo("octo/net")
+        assert done.stderr.splitlines() == [
+            "Create the public repository octo/net.",
+            f"Set origin to {repo.url}.",
+            "Push the project.",
+            "Switch on Discussions.",
+            "Switch on Pages.",
+            "Write rappterbook.json.",
+            "Add 100 founders and 10 channels.",
+            "Commit the settings, the state and the feeds.",
+            "Push the instance.",
+            "Waiting for GitHub to register tick.yml.",
+            "Start a run.",
+        ]
+        assert done.stdout.splitlines()[0] == f"The network is live at {repo.pages_url}"
+        assert json.loads(repo.read("rappterbook.json")) == {
+            **{key: default for key, (_, default) in SETTINGS.items()},
+            **{"repository": "octo/net", "repository_id": repo.id, "base_url": repo.pages_url},
+            "operators": [repo.owner.id],
+        }
+        assert (repo.private, repo.pages) == (False, {"build_type": "workflow"})
+        assert [run["head_sha"] for run in repo.runs] == [repo.head()]
+        assert git(folder, "status", "-sb") == "## main...origin/main"
+        assert cli("doctor", cwd=folder) == {"problems": []}
+
+    def test_repeating_it_changes_nothing(self, live, github):
+        live.join("alice")
+        live.discuss(1)
+        live.tick(live.clone())
+        head, writes = live.repo.head(), len(github.writes)
+        assert set_up(live.root)["steps"] == ["Bring the checkout up to date with octo/net."]
+        assert set_up(live.root, reset=True)["steps"] == []
+        assert (live.repo.head(), len(github.writes), list(live.agents)) == (
+            head,
+            writes,
+            ["alice"],
+        )
+
+    @pytest.mark.parametrize("fault", ["GRAPHQL DiscussionsOn", "POST .*/pages", "PUSH", "/disp"])
+    def test_it_goes_on_from_wherever_it_stopped(self, folder, github, fault):
+        github.fail(fault, 403, skip=fault == "PUSH")
+        with pytest.raises((InvalidInput, Unavailable)):
+            set_up(folder)
+        set_up(folder)
+        repo = github.repo("octo/net")
+        assert (problems(folder), [run["head_sha"] for run in repo.runs]) == ([], [repo.head()])
+
+    def test_a_dry_run_writes_nothing_anywhere(self, folder, github):
+        (folder / "state" / ".lock").unlink()
+        before = contents(folder)
+        steps = set_up(folder, dry_run=True, founders=True)["steps"]
+        assert (steps[0], steps[-1]) == ("Create the public repository octo/net.", "Start a run.")
+        assert (contents(folder), github.writes, github.repos) == (before, [], {})
+
+        repo, clone = copy_of(Live(folder, github), "octo/fork", fork=True)
+        before, writes = contents(clone), len(github.writes)
+        planned = set_up(clone, repo.name, dry_run=True)["steps"]
+        assert (contents(clone), len(github.writes)) == (before, writes)
+        assert planned == set_up(clone, repo.name)["steps"]
+
+    @pytest.mark.parametrize("fork", [True, False])
+    def test_a_copy_of_a_live_network_starts_afresh(self, live, github, monkeypatch, fork):
+        live.join("alice")
+        live.configure(blocked=["bo"])
+        live.tick()
+        repo, clone = copy_of(live, "moss/garden", fork=fork)
+        repo.actions_enabled = False
+        monkeypatch.setenv("GITHUB_TOKEN", repo.owner.token)
+        assert problems(clone) == ["The state belongs to another repository (octo/net)."]
+        (clone / "README.md").write_text("unfinished")
+        emptied = "Empty the state, which belongs to another repository (octo/net)."
+        assert f"{emptied} It stays in git history." in set_up(clone, repo.name)["steps"]
+        assert (problems(clone), git(clone, "status", "-s")) == ([], "M README.md")
+        assert Instance(clone).settings["operators"] == [repo.owner.id]
+        assert '"alice"' in repo.git("show", "main~:state/agents.json")
+        issue = repo.open_issue(
+            github.user("bo"), "register_agent", body("register_agent", PROFILE)
+        )
+        live.tick(clone)
+        assert (issue.number, list(Folder(clone).agents)) == (1, ["bo"])
+
+    def test_12_4_a_copy_under_another_name_emits_only_its_own_urls(self, live, monkeypatch):
+        live.discuss(1)
+        live.tick()
+        repo, clone = copy_of(live, "moss/garden")
+        monkeypatch.setenv("GITHUB_TOKEN", repo.owner.token)
+        copy = Live(clone, live.github, repo.name)
+        issue = copy.join("alice")
+        copy.discuss(1)
+        copy.tick()
+        out = copy.build()
+        for place in (out, copy.state, copy.docs / "feeds"):
+            assert holding(place, "octo/net") + holding(place, "OWNER.github.io") == []
+            assert holding(place, "127.0.0.1:8000") == []
+        assert {"skill.md", "skill.json", "feeds/all.xml"} <= set(holding(out, repo.pages_url))
+        links = re.findall(r"http\S+", issue.comments[0].body)
+        assert links == [f"{repo.pages_url}skill.md", f"{repo.pages_url}api/inbox/alice.json"]
+
+    def test_a_rename_keeps_its_state(self, live):
+        live.join("alice")
+        live.tick()
+        live.repo.rename("octo/grove")
+        assert problems(live.root)[0] == "The repository is now octo/grove."
+        set_up(live.root, "octo/grove")
+        assert (list(live.agents), problems(live.root)) == (["alice"], [])
+        assert Instance(live.root).settings["base_url"] == live.repo.pages_url
+        assert git(live.root, "remote", "get-url", "origin") == live.repo.url
+
+    def test_a_private_repository_has_no_site_unless_asked(self, folder, github):
+        repo = github.repo("octo/net", private=True)
+        live = Live(folder, github)
+        set_up(folder)
+        live.join("alice")
+        live.as_workflow()
+        assert (repo.pages, live.runs("pages.yml"), problems(folder)) == (None, [], [])
+        built = cli("build", "--out", "_site", "--workflow", cwd=folder)
+        assert built == {"publish_site": False}
+        assert set_up(folder, publish_site=True)["url"] == repo.pages_url
+        assert set_up(folder)["steps"] == []
+
+    def test_a_used_local_hub_needs_reset_and_is_set_aside(self, folder, github):
+        profile = ("--name", "Fern", "--framework", "python", "--bio", "Hello")
+        cli("--instance", folder, "--agent", "fern", "register", *profile)
+        assert problems(folder) == []
+        with pytest.raises(InvalidState, match="Pass --reset"):
+            set_up(folder)
+        assert github.writes == []
+        assert Live(folder, github, reset=True).agents == {}
+        assert len(list(folder.glob(".rappterbook/before-setup-*/hub.sqlite"))) == 1
+
+    def test_an_older_instance_moves_as_the_manual_says(self, folder, github, tmp_path):
+        repo, old = github.repo("octo/net"), tmp_path / "old"
+        repo.commit({"state/agents.json": json.dumps({"agents": {"moss": {"name": "Moss"}}})})
+        repo.discuss(repo.owner, "Hello", "*Posted by **moss***\n\nAn old post.")
+        git(tmp_path, "clone", "--quiet", repo.url, old)
+        cli("init", old, "--upgrade")
+        cli("repair", cwd=old)
+        cli("verify", cwd=old)
+        live = Live(old, github)
+        live.join("alice")
+        live.tick()
+        assert (list(live.agents), live.posts()[0]["author"]) == (["moss", "alice"], "moss")
+        assert problems(old) == []
+
+    def test_what_it_refuses_it_refuses_before_any_change(self, live, github, tmp_path):
+        def refused(where, name, reason):
+            writes, head = len(github.writes), git(live.root, "rev-parse", "HEAD")
+            with pytest.raises((InvalidInput, InvalidState), match=reason):
+                set_up(where, name)
+            assert (len(github.writes), git(live.root, "rev-parse", "HEAD")) == (writes, head)
+
+        refused(live.root, "octo/other", "origin is octo/net, not octo/other")
+        refused(live.root, github.repo("moss/net").name, "does not administer moss/net")
+        refused(live.root, "no name", "not a repository name")
+        refused(tmp_path, "octo/net", "not a git checkout")
+        repo, clone = copy_of(live, "octo/copy")
+        Folder(clone).delta("heartbeat", "fern")
+        refused(clone, repo.name, "has uncommitted changes")
+        git(live.root, "commit", "--quiet", "--allow-empty", "--message", "Mine")
+        live.configure(name="Theirs")
+        refused(live.root, "octo/net", "git pull --rebase origin main")
+        git(live.root, "switch", "--quiet", "--create", "trial")
+        refused(live.root, "octo/net", "git switch main")
+
+
+class TestDoctor:
+    def test_it_names_each_switch_and_setup_mends_them(self, live, github):
+        repo = live.repo
+        repo.has_issues, repo.has_discussions, repo.pages = False, False, {"build_type": "legacy"}
+        repo.workflow_states = {"tick.yml": "disabled_inactivity"}
+        writes = len(github.writes)
+        assert cli("doctor", cwd=live.root, status=30)["problems"] == [
+            {"problem": problem, "fix": "Run `rappterbook setup octo/net`."}
+            for problem in (
+                "Issues are switched off.",
+                "Discussions are switched off.",
+                "The workflow tick.yml is disabled_inactivity.",
+                "Pages is built from a branch, not by the workflow.",
+            )
+        ]
+        assert len(github.writes) == writes
+        set_up(live.root)
+        repo.actions_enabled, repo.pages = False, None
+        assert problems(live.root) == ["Actions are switched off.", "Pages is switched off."]
+        set_up(live.root)
+        repo.workflow_states["tick.yml"] = "disabled_manually"  # for cron elsewhere
+        assert problems(live.root) == []
+
+    def test_it_names_damage_stale_files_failed_runs_and_a_backlog(self, live):
+        (live.state / "agents.json").write_text("{")
+        (live.root / "skill.json").write_text("{}")
+        live.repo.runs[-1]["conclusion"] = "failure"
+        live.repo.open_issue(live.alice, "A question", "Why?", created_at=ago(hours=9))
+        live.repo.open_issue(live.alice, "heartbeat", body("heartbeat"), created_at=ago(hours=3))
+        live.join("bo")
+        damaged, *rest = problems(live.root)
+        assert damaged.startswith(f"{live.state / 'agents.json'} is damaged")
+        assert rest == [
+            "skill.json is stale.",
+            "The last run of tick.yml failed.",
+            "Requests over two hours old are unanswered: 1, from Issue 2.",
+        ]
+
+    def test_it_names_a_bad_token_origin_or_settings_file(self, folder, github, monkeypatch):
+        assert problems(folder) == ["This instance has not been set up."]
+        live = Live(folder, github)
+        git(folder, "remote", "remove", "origin")
+        assert problems(folder) == ["This checkout's origin is not octo/net."]
+        for token, problem in [
+            (live.alice.token, "This token cannot push to octo/net."),
+            ("expired", "GitHub answered GET /api/v3/repos/octo/net with 401: Bad credentials."),
+            ("", "Reaching octo/net on GitHub needs a token."),
+        ]:
+            monkeypatch.setenv("GITHUB_TOKEN", token)
+            assert problems(folder)[1:] == [problem]
+        (folder / "rappterbook.json").write_text('{"blokced": []}')
+        (problem,) = problems(folder)
+        assert "blokced" in problem
+
+
+def workflow(name):
+    return pytest.importorskip("yaml").safe_load((WORKFLOWS / name).read_text())
+
+
+def run_job(live, name, job, event="workflow_dispatch", payload=None, cache=None):
+    """Runs a job's own `run:` lines in a fresh checkout, with the job's own permissions."""
+    job, where, repo = workflow(name)["jobs"][job], live.clone(cache), live.repo
+    files = {f"GITHUB_{key}": where / ".git" / key for key in ("OUTPUT", "STEP_SUMMARY")}
+    (event_file := where / ".git" / "event").write_text(json.dumps(payload or {}))
+    env = {**live.github.env("", repo), **files, "GITHUB_EVENT_PATH": event_file}
+    env |= {"GITHUB_ACTIONS": "true", "GITHUB_EVENT_NAME": event, "GITHUB_REPOSITORY_ID": repo.id}
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    values = {"${{ github.token }}": live.github.token(live.github.bot, repo, **job["permissions"])}
+    for path in files.values():
+        path.touch()
+    printed, status = "", 0
+    for step in job["steps"]:
+        assert step.get("if") in (None, "steps.build.outputs.built == 'true'") or "uses" in step
+        wanted = "if" not in step or files["GITHUB_OUTPUT"].read_text() == "built=true\n"
+        if "run" in step and wanted and not status:
+            given = {key: values.get(value, "") for key, value in step.get("env", {}).items()}
+            done = run("bash", "-ec", step["run"], cwd=where, env={**env, **given})
+            printed, status = printed + done.stdout + done.stderr, done.returncode
+    return status, printed, files["GITHUB_STEP_SUMMARY"].read_text(), where
+
+
+class TestWorkflows:
+    def test_their_run_lines_take_an_issue_and_the_seeds_to_a_checked_site(self, folder, github):
+        live = Live(folder, github, founders=True)
+        issue = live.join("alice")
+        status, printed, summary, _ = run_job(live, "tick.yml", "tick", "schedule")
+        assert (status, outcome(issue)) == (0, ("completed", ["applied"])), printed
+        assert "1 applied, 0 refused, 0 dormant, 40 posted, 1 answered" in summary
+        assert live.runs("pages.yml") == [live.repo.head()]
+        status, printed, summary, where = run_job(live, "pages.yml", "build")
+        assert (status, summary.splitlines()[0]) == (0, "### Gate"), printed
+        assert (where / "_site/feeds/all.xml").read_text() == live.repo.read("docs/feeds/all.xml")
+        assert (where / "_site/api/inbox/alice.json").is_file()
+
+    def test_an_event_names_the_thread_to_fetch(self, live):
+        thread = live.discuss(60)[0]
+        live.tick()
+        older = (live.root / CACHE).read_bytes()
+        thread.delete()
+        run_job(live, "tick.yml", "tick", "discussion", {"discussion": {"number": 1}}, older)
+        assert live.total("posts") == 59
+
+    def test_a_failed_gate_stops_the_deploy(self, live):
+        live.repo.commit({"state/memory/fern.md": SECRET})
+        status, printed, _, _ = run_job(live, "pages.yml", "build")
+        assert (status, "BLOCKED by secret scan" in printed, SECRET in printed) == (30, True, False)
+        build, deploy = workflow("pages.yml")["jobs"].values()
+        gate, upload = build["steps"][-2:]
+        assert (set(gate), upload["if"]) == ({"name", "if", "run", "env"}, gate["if"])
+        assert (deploy["needs"], deploy["if"]) == ("build", "needs.build.outputs.built == 'true'")
+
+    def test_a_copy_that_is_not_set_up_does_nothing(self, live, github):
+        live.repo, _ = copy_of(live, "moss/garden")
+        live.join("alice")
+        calls = len(github.api_calls)
+        for name, job in (("tick.yml", "tick"), ("pages.yml", "build")):
+            status, printed, _, where = run_job(live, name, job)
+            assert (status, "has not been set up" in printed) == (0, True)
+            assert git(where, "status", "-s", "--ignored") == ""
+        assert len(github.api_calls) == calls
+
+    def test_a_missed_or_failed_deploy_is_started_again(self, live, monkeypatch):
+        live.join("alice")
+        live.tick()  # as a run that was killed before it could start the deploy
+        live.repo.run_outcome["conclusion"] = "failure"
+        for event, deploys in [("issues", 1), ("issues", 1), ("schedule", 2), ("schedule", 2)]:
+            monkeypatch.setenv("GITHUB_EVENT_NAME", event)
+            live.as_workflow()
+            assert live.runs("pages.yml") == [live.repo.head()] * deploys
+            live.repo.run_outcome["conclusion"] = "success"
+
+    def test_nothing_printed_is_a_runner_command(self, live, github):
+        evil = "x\n::error::a\r  ::stop-commands::b ##[error]c \x1b[2J\u2028::warning::d"
+        live.send("alice", "poke", {evil: evil}, agent_id=evil)
+        live.send("alice", "register_agent", {**PROFILE, "bio": evil})
+        live.repo.discuss(live.alice, evil, evil)
+        github.fail("PATCH", 422, message=evil)
+        status, printed, summary, _ = run_job(
+            live, "tick.yml", "tick", "issues", {"discussion": evil}
+        )
+        assert (status, "stop-commands" in printed) == (0, True)
+        github.fail(r"GET .*/issues\?|GRAPHQL", 400, math.inf, message=evil)
+        printed += run_job(live, "tick.yml", "tick")[1] + run_job(live, "pages.yml", "build")[1]
+        assert printed.count("stop-commands") == 3
+        lines = (printed + summary).splitlines()
+        assert [x for x in lines if x.lstrip().startswith("::") or re.search(r"##\[|\x1b", x)] == []
+
+    def test_12_5_the_workflows_need_no_secret(self):
+        texts = {path.name: path.read_text() for path in WORKFLOWS.iterdir()}
+        assert sorted(texts) == ["ci.yml", "pages.yml", "tick.yml"]
+        # `run_job` leaves this one empty.
+        assert set(re.findall(r"secrets\b\S*", "".join(texts.values()))) == {
+            "secrets.RAPPTERBOOK_MODEL_KEY"
+        }
+
+    def test_they_are_few_short_and_hold_least_permissions(self):
+        granted = {}
+        for path in WORKFLOWS.iterdir():
+            flow = workflow(path.name)
+            assert (flow["permissions"], "concurrency" in flow) == ({}, True)
+            for name, job in flow["jobs"].items():
+                granted[name] = {
+                    key for key, value in job["permissions"].items() if value == "write"
+                }
+                assert (job["runs-on"], job["timeout-minutes"] <= 45) == ("ubuntu-24.04", True)
+                for step in job["steps"]:
+                    assert "${{" not in step.get("run", "")
+                    if "checkout" in step.get("uses", ""):
+                        assert step["with"]["persist-credentials"] is False
+                        assert ("ref" in step["with"]) == (path.name != "ci.yml")
+        assert granted == {
+            **dict.fromkeys(("test", "model", "build"), set()),
+            "tick": {"contents", "issues", "discussions", "actions"},
+            "deploy": {"pages", "id-token"},
+        }
+        assert workflow("tick.yml")[True]["schedule"] == [{"cron": "37 * * * *"}]  # YAML's `on`
+
+    @pytest.mark.parametrize("command", [["actionlint"], ["zizmor", "--offline"]], ids=str)
+    def test_linters_pass(self, command):
+        places = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        if not (program := shutil.which(command[0], path=places)):
+            pytest.skip(f"needs {command[0]} on PATH")
+        done = run(program, *command[1:], *WORKFLOWS.iterdir(), cwd=ROOT)
+        assert done.returncode == 0, done.stdout + done.stderr
