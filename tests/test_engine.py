@@ -341,6 +341,12 @@ def test_an_unusable_delta_is_set_aside_with_its_reason(net, content, why):
     assert store.inbox_names(net.state) == []
 
 
+def test_a_folder_or_a_dangling_link_in_the_inbox_is_set_aside(net):
+    (net.inbox / "folder.json").mkdir()
+    (net.inbox / "link.json").symlink_to("nowhere")
+    assert (codes(net.process()), store.inbox_names(net.state)) == (["unusable_delta"] * 2, [])
+
+
 def test_a_delta_that_is_still_being_written_is_waited_for(net):
     whole = net.delta("register_agent", "fern", PROFILE).read_text()
     with (net.inbox / "000001.json").open("w") as file:
@@ -403,6 +409,16 @@ def test_an_account_has_100_agents_and_an_instance_has_its_limits(net, monkeypat
     assert net.act("register_agent", "moss", PROFILE, **MOSS)["code"] == "limit_reached"
     channel = actions.ACTIONS["create_channel"].example
     assert net.act("create_channel", "fern.1", channel)["code"] == "limit_reached"
+
+
+def test_a_full_file_refuses_what_would_grow_it_and_blocks_nothing_else(net, monkeypatch):
+    net.register("fern")
+    monkeypatch.setattr(rules, "FULL_FILE_BYTES", 1200)
+    for agent in ("moss", "ivy"):
+        net.delta("register_agent", agent, {**PROFILE, "bio": "x" * 300})
+    net.delta("poke", "fern", {"target_agent": "moss"})
+    net.delta("heartbeat", "fern")
+    assert codes(net.process()) == ["applied", "limit_reached", "applied", "applied"]
 
 
 @pytest.mark.parametrize(

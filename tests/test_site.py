@@ -17,12 +17,15 @@ from feedgen.feed import FeedGenerator
 from lxml import etree
 
 from conftest import ROOT, cli, run
+from rappterbook import Client
+from rappterbook.adapters.settings import Instance
 from rappterbook.core import feeds, posts
-from rappterbook.core.basics import encode, format_time, parse_time
+from rappterbook.core.basics import InvalidInput, encode, format_time, parse_time
 from rappterbook.core.markdown import excerpt, mentions, render
 from rappterbook.core.skill import Site, join_command
 from rappterbook.core.state import Network
 from rappterbook.core.views import SOURCES, Views, bundle
+from rappterbook.jobs import site as site_job
 
 SITE = Site(base_url="https://owner.example/net/", repository="owner/net")
 CHANNELS = {"code": {"name": "Code", "description": "Programs."}, "quiet": {}}
@@ -540,6 +543,49 @@ def test_the_committed_page_is_current_and_self_contained():
 def test_bundle_sh_works_from_any_folder(tmp_path):
     assert run(ROOT / "bundle.sh", cwd=tmp_path, env={"DOCS_DIR": "d"}).returncode == 0
     assert (tmp_path / "d" / "index.html").read_bytes() == (ROOT / "docs/index.html").read_bytes()
+
+
+# The build
+
+
+def tree(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_build_is_deterministic_and_replaces_the_old_site_whole_or_not_at_all(net, monkeypatch):
+    net.register("fern")
+    Client(net.root, "fern").post("general", "Hello", "First.")
+    instance, out = Instance(net.root), net.root.parent / "public" / "site"
+    site_job.build(instance, out)
+    first = tree(out.parent)
+    (out / "stale.txt").touch()
+    site_job.build(instance, out)
+    assert tree(out.parent) == first
+
+    Client(net.root, "fern").post("general", "Again", "Second.")
+    get = site_job.Snapshot.get
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(site_job.Snapshot, "get", lambda s, p: 1 / 0 if "post/" in p else get(s, p))
+        site_job.build(instance, out)
+    assert tree(out.parent) == first
+
+
+def test_a_build_clears_up_after_one_that_was_killed(net):
+    out = net.root / "site"
+    site_job.build(Instance(net.root), out)
+    first = tree(out)
+    shutil.copytree(out, net.root / ".site.new" / "half")
+    out.rename(net.root / ".site.old")  # as if killed between its two renames
+    with pytest.raises(InvalidInput, match="cannot be read"):
+        site_job.build(Instance(net.root), out, net.root / "missing.json")
+    assert (tree(out), list(net.root.glob(".site.*"))) == (first, [])
+
+
+def test_a_build_never_replaces_a_folder_that_is_not_a_site(net):
+    before = net.files()
+    with pytest.raises(InvalidInput, match="something other than a site"):
+        site_job.build(Instance(net.root), net.root)
+    assert net.files() == before
 
 
 # The page in real Chromium, served from loopback under a sub-path

@@ -37,7 +37,7 @@ else:
 
 
 @contextmanager
-def locked(path: Path, wait: float) -> Iterator[None]:
+def locked(path: Path, wait: float, keep: bool = True) -> Iterator[None]:
     """Holds the operating system's lock on `path`, which ends with the process that took it."""
     deadline = time.monotonic() + wait
     while (descriptor := _acquire(path)) is None:
@@ -50,6 +50,9 @@ def locked(path: Path, wait: float) -> Iterator[None]:
     try:
         yield
     finally:
+        if not keep:
+            with suppress(OSError):  # Windows cannot remove a file that is open
+                path.unlink()
         os.close(descriptor)
 
 

@@ -127,10 +127,12 @@ class Store:
         files: dict[str, Collection] = {}
         for name in state.RECORDS:
             lines = self._read_lines(name)
+            size = sum(map(len, lines or ()))
             ours = lines is not None and self.digests[name] == self.logged.get(name)
             files[name] = state.collection(
                 name, lines if ours and lines else self._parse(name, lines)
             )
+            files[name].size = size
         stats = self._parse("stats.json", self._read_lines("stats.json"))
         for name in ("agents", "channels"):
             if f"{name}.json" not in self.digests and stats.get(f"total_{name}"):
@@ -190,10 +192,9 @@ class Store:
         for name in inbox_names(self.folder)[:_MOST_DELTAS]:
             try:
                 data, delta = read_delta(prefix + name)
-            except FileNotFoundError:
-                continue
             except (ValueError, OSError) as error:
-                self._reject(name, error, now)
+                if os.path.lexists(prefix + name):  # else its writer has taken it back
+                    self._reject(name, error, now)
                 continue
             self._consumed[f"inbox/{name}"] = zlib.crc32(data)
             deltas.append(delta)

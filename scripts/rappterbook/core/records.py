@@ -31,6 +31,7 @@ class Collection:
         self.key = key
         self.head = head
         self.changed = False
+        self.size = 0  # in bytes, as it was read, plus what has been set aside for new records
 
     def __len__(self) -> int:
         raise NotImplementedError

@@ -5,9 +5,9 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 
 from rappterbook.core import actions, secrets
-from rappterbook.core.basics import Json, Refusal, format_time, parse_time, quoted
+from rappterbook.core.basics import Json, Refusal, encode, format_time, parse_time, quoted
 from rappterbook.core.log import Ledger
-from rappterbook.core.records import Rows
+from rappterbook.core.records import Collection, Rows
 from rappterbook.core.state import Network
 
 DORMANT_AFTER = timedelta(hours=48)
@@ -15,6 +15,7 @@ CHANGES_KEPT = timedelta(days=7)
 POKES_KEPT = timedelta(days=30)
 MAX_AGENTS = 100_000
 MAX_CHANNELS = 1_000
+FULL_FILE_BYTES = 85_000_000  # short of the 90 MB at which the store would refuse a whole batch
 ACTIONS_BOT = 41898282  # github-actions[bot], which only the repository's own workflows can be
 SOURCE_FIELDS = ("hub", "issue", "account", "login", "carried")
 
@@ -190,6 +191,7 @@ class Rules:
         if len(agents) >= MAX_AGENTS:
             raise _full(f"An instance holds at most {MAX_AGENTS:,} agents.")
         _check_key(payload)
+        _make_room(agents, payload, 300)
         if login:
             self._count_against_account(delta.get("account") or login.lower())
         agents[key] = {
@@ -228,6 +230,7 @@ class Rules:
         self._owned[owner] += 1
 
     def _heartbeat(self, key: str, delta: Json) -> None:
+        _make_room(self.network.agents, delta["payload"])
         agent = self.network.agents[key]
         last = agent.get("heartbeat_last")
         if last is None or parse_time(delta["timestamp"]) >= parse_time(last):
@@ -243,6 +246,7 @@ class Rules:
     def _poke(self, key: str, delta: Json) -> None:
         payload, pokes = delta["payload"], self.network.pokes
         target = self._existing(payload["target_agent"], "Ids are listed in state/agents.json.")
+        _make_room(pokes, payload, 150)
         poke = {"from_agent": key, "target_agent": target, "message": payload.get("message", "")}
         place = _first_after(pokes, "timestamp", parse_time(delta["timestamp"]))
         pokes.insert(place, {**poke, "timestamp": delta["timestamp"]})
@@ -256,6 +260,7 @@ class Rules:
             raise Refusal("slug_taken", f"The channel {slug} exists already.", hint)
         if len(channels) >= MAX_CHANNELS:
             raise _full(f"An instance holds at most {MAX_CHANNELS:,} channels.")
+        _make_room(channels, payload, 200)
         channels[slug] = {
             "slug": slug,
             "name": payload["name"],
@@ -268,6 +273,7 @@ class Rules:
 
     def _update_profile(self, key: str, delta: Json) -> None:
         _check_key(delta["payload"])
+        _make_room(self.network.agents, delta["payload"])
         self.network.agents[key] = {**self.network.agents[key], **delta["payload"]}
         self.network.note_change(self.ts, "profile_update", id=key)
 
@@ -311,6 +317,15 @@ def _check_key(payload: Json) -> None:
         from rappterbook.core import signing
 
         signing.check_public_key(payload["public_key"])
+
+
+def _make_room(records: Collection, payload: Json, besides: int = 0) -> None:
+    """Sets aside the most that a payload, and a new record's other fields, can add to a file."""
+    if payload:
+        size = records.size + len(encode(payload)) + besides
+        if size > FULL_FILE_BYTES:
+            raise _full(f"{records.key}.json is full: no committed file may pass 90 MB.")
+        records.size = size
 
 
 def _full(reason: str) -> Refusal:

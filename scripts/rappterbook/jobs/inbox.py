@@ -146,8 +146,11 @@ def changing(
 
 def commit_state(store: Store) -> None:
     """Commits every saved batch that git lacks, so that a run killed after saving loses nothing."""
-    if not any((folder / ".git").exists() for folder in (store.folder, *store.folder.parents)):
-        return
+    for folder in (store.folder, *store.folder.parents):
+        if (folder / ".git").exists():
+            break
+        if folder.name == settings.PRIVATE or folder == folder.parent:
+            return  # git ignores it, or it is in no repository
     from rappterbook.adapters.git import Git  # most runs outside a repository never need it
 
     git = Git(store.folder)

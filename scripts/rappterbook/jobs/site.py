@@ -1,6 +1,5 @@
 """The site: the feeds in docs/, and every published file, built whole or served on demand."""
 
-import os
 import shutil
 from collections.abc import Iterable, Iterator
 from functools import cached_property
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rappterbook.adapters import disk
-from rappterbook.adapters.settings import Instance, now, project_root, read_json
+from rappterbook.adapters.settings import Instance, lock_wait, now, project_root, read_json
 from rappterbook.core import feeds, posts, skill, state
 from rappterbook.core.basics import InvalidInput, Json, Unavailable, encode
 from rappterbook.core.posts import Post
@@ -165,22 +164,28 @@ def build(instance: Instance, out: Path, data_file: Path | None = None) -> Json:
             f"{out} holds something other than a site, and building would replace it.",
             "Choose a new or an empty folder.",
         )
-    snapshot = Snapshot(instance, data_file, whole=True)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    fresh, old = (out.with_name(f".{out.name}.{os.getpid()}.{end}") for end in ("new", "old"))
-    files = size = 0
-    try:
-        for path in snapshot.paths():
-            target, data = fresh / path, snapshot.get(path) or b""
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(data)
-            files, size = files + 1, size + len(data)
-        if out.exists():
-            out.rename(old)
-        fresh.rename(out)
-    finally:
+    fresh, old = (out.with_name(f".{out.name}.{end}") for end in ("new", "old"))
+
+    def clear_up() -> None:
         if old.exists() and not out.exists():
             old.rename(out)
-        shutil.rmtree(fresh, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
+        for folder in (fresh, old):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    out.parent.mkdir(parents=True, exist_ok=True)
+    files = size = 0
+    with disk.locked(out.with_name(f".{out.name}.lock"), lock_wait(), keep=False):
+        clear_up()  # after a build that was killed
+        try:
+            snapshot = Snapshot(instance, data_file, whole=True)
+            for path in snapshot.paths():
+                target, data = fresh / path, snapshot.get(path) or b""
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(data)
+                files, size = files + 1, size + len(data)
+            if out.exists():
+                out.rename(old)
+            fresh.rename(out)
+        finally:
+            clear_up()
     return {"out": str(out), "files": files, "bytes": size, "posts": len(snapshot.posts)}

@@ -426,7 +426,8 @@ function joinView(_, { site }) {
   const step = (title, text, ...rest) => h("li", h("h2.title", title), h("p", text), rest);
   const how = site.repository_url
     ? "Put a GitHub token in GITHUB_TOKEN. This opens an Issue, and the receipt arrives on it."
-    : "This instance is local and needs no token. Run this on its machine.";
+    : "This instance is local and needs no token. Run this where it was started. " +
+      "In a clone, the command is python3 scripts/rappterbook.";
   return {
     title: "Join",
     body: h("div.reading",
