@@ -213,9 +213,11 @@ class Instance:
     @property
     def is_set_up(self) -> bool:
         """False in a fork or a copy too, whose settings still name the repository it came from."""
-        known_id = str(self.settings["repository_id"]) == os.environ.get("GITHUB_REPOSITORY_ID")
-        named = (self.settings["repository"] or "").lower()
-        return bool(self.repository) and (known_id or named == self.repository.lower())
+        recorded, actual = self.settings["repository_id"], os.environ.get("GITHUB_REPOSITORY_ID")
+        if self.repository and recorded and actual:  # an id survives a rename, unlike a name
+            return str(recorded) == actual
+        named = self.settings["repository"] or ""
+        return bool(named) and named.lower() == self.repository.lower()
 
     @cached_property
     def token(self) -> str:

@@ -335,6 +335,7 @@ def read_delta(path: str, patience: int = 10) -> tuple[bytes, Json]:
 
 def queue(folder: Path, delta: Json) -> tuple[Path, bool]:
     """Puts a delta in the inbox. False if the same Issue is waiting there already."""
-    name = f"issue-{delta['issue']}" if "issue" in delta else os.urandom(8).hex()
+    in_order = f"{time.time_ns()}-{os.urandom(4).hex()}"  # a name decides ties within a second
+    name = f"issue-{delta['issue']}" if "issue" in delta else in_order
     path = folder / "inbox" / f"{name}.json"
     return path, not path.exists() and disk.write_atomic(path, encode(delta) + b"\n")

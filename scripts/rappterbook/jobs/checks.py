@@ -111,7 +111,9 @@ def gate(instance: Instance, doors: Mapping[str, set[str]], site: Path | None = 
         "secret scan": lambda: _secrets(instance),
         "wiring": lambda: _unwired(instance, doors),
         "settings": lambda: _orphans(instance),
-        "generated files": lambda: _stale(instance),
+        "generated files": lambda: (
+            f"{name} is stale; run `rappterbook generate`" for name in stale(instance)
+        ),
         "site": lambda: _unreadable(site) if site else iter(()),
     }
     failures = []
@@ -162,11 +164,12 @@ def _orphans(instance: Instance) -> Iterator[str]:
             yield f"the operator's manual lacks the setting {key}"
 
 
-def _stale(instance: Instance) -> Iterator[str]:
+def stale(instance: Instance) -> Iterator[str]:
+    """The generated files that are not as their sources give them."""
     for name, text in generated().items():
         path = instance.resource(name)
         if not path.exists() or path.read_text(encoding="utf-8", errors="replace") != text:
-            yield f"{name} is stale; run `rappterbook generate`"
+            yield name
 
 
 def _unreadable(site: Path) -> Iterator[str]:

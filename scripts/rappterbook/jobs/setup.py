@@ -367,10 +367,8 @@ def _state(instance: Instance) -> Iterator[Problem]:
 
 
 def _generated(instance: Instance) -> Iterator[Problem]:
-    for name, text in checks.generated().items():
-        path = instance.resource(name)
-        if not path.exists() or path.read_text(encoding="utf-8", errors="replace") != text:
-            yield f"{name} is stale.", "Run `rappterbook generate`, and commit the result."
+    for name in checks.stale(instance):
+        yield f"{name} is stale.", "Run `rappterbook generate`, and commit the result."
 
 
 def _hub(instance: Instance) -> Iterator[Problem]:

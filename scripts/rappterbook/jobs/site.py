@@ -38,7 +38,8 @@ def hub_posts(instance: Instance, network: Network, whole: bool) -> tuple[list[P
 
     with sync.cache_of(instance) as cache:
         if (instance.is_local or instance.token) and instance.hub:
-            sync.pull(instance.hub, cache, now())
+            policy = sync.policy_of(instance, cache)
+            sync.pull(instance.hub, cache, now(), network=network, policy=policy)
             if whole and not cache.note("complete"):
                 sync.pull(instance.hub, cache, now(), whole=True)
         elif len(network.posts) and not cache.note("complete"):
