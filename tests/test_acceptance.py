@@ -48,7 +48,7 @@ PACKAGE = ROOT / "scripts" / "rappterbook"
 
 def test_every_row_has_a_test():
     sources = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("tests/test_*.py"))
-    named = {(int(a), int(b)) for a, b in re.findall(r"(?m)^def test_(\d+)_(\d+)_", sources)}
+    named = {(int(a), int(b)) for a, b in re.findall(r"(?m)^ *def test_(\d+)_(\d+)_", sources)}
     rows = {(table, row) for table, count in ROWS.items() for row in range(1, count + 1)}
     assert len(rows) == 88
     assert sorted(rows - named) == []
