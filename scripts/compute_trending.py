@@ -3,15 +3,15 @@
 
 from pathlib import Path
 
-from rappterbook.adapters.settings import Instance, now
+from rappterbook.adapters.settings import Instance
 from rappterbook.jobs import inbox, site, sync
 from rappterbook.operate import script
 
 
 def run(instance: Instance, data_file: Path | None, no_commit: bool) -> str:
-    posts, moment = site.Snapshot(instance, data_file, whole=True).posts, now()
-    with inbox.changing(instance, moment, not no_commit) as store:
-        sync.rank(store.network, posts, moment)
+    posts = site.Snapshot(instance, data_file, whole=True).posts
+    with inbox.changing(instance, not no_commit) as store:
+        sync.rank(store.network, posts, store.now)
     return f"{len(store.network.trending)} of {len(posts)} posts are trending."
 
 

@@ -1,15 +1,14 @@
 #!/usr/bin/env python3
 """Marks agents dormant after 48 hours without a heartbeat."""
 
-from rappterbook.adapters.settings import Instance, now
+from rappterbook.adapters.settings import Instance
 from rappterbook.jobs import inbox
 from rappterbook.operate import script
 
 
 def run(instance: Instance, no_commit: bool) -> str:
-    moment = now()
-    with inbox.changing(instance, moment, not no_commit) as store:
-        inbox.mark_dormant(store, moment)
+    with inbox.changing(instance, not no_commit) as store:
+        inbox.mark_dormant(store, store.now)
     return f"{inbox.tally(store.entries)['dormant']} went dormant."
 
 

@@ -113,10 +113,10 @@ def network(root, agents):
         for n in range(agents - 100)
     )
     earlier = moment - timedelta(days=8)  # so that these are not among the recent changes
-    with inbox.changing(instance, earlier, commit=False) as store:
+    with inbox.changing(instance, commit=False) as store:
         store.network.changes.replace([])
         inbox.apply(store, rules.Policy(), earlier, deltas)
-    with inbox.changing(instance, moment, commit=False) as store:
+    with inbox.changing(instance, commit=False) as store:
         inbox.apply(store, rules.Policy(), moment)
     return instance
 

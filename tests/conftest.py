@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from fake_github import github  # noqa: F401 (a fixture)
-from rappterbook.adapters.settings import Instance, now
+from rappterbook.adapters.settings import Instance
 from rappterbook.jobs import inbox
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -157,9 +157,10 @@ class Folder:
 
     def process(self, moment=None):
         """Applies the inbox in this process, and returns the new log entries for actions."""
-        instance, moment = Instance(self.root), moment or now()
-        with inbox.changing(instance, moment) as store:
-            inbox.apply(store, instance.policy(), moment)
+        instance = Instance(self.root)
+        with inbox.changing(instance) as store:
+            store.now = moment or store.now
+            inbox.apply(store, instance.policy(), store.now)
         return [entry for entry in store.entries if entry["kind"] == "action"]
 
     def act(self, action, agent_id, payload=None, **more):

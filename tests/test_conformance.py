@@ -496,7 +496,7 @@ class Responder:
 
     def apply(self, delta, refusal=None):
         instance = Instance(self.net.root)
-        with inbox.changing(instance, now()) as store:
+        with inbox.changing(instance) as store:
             inbox.apply(store, instance.policy(), now(), [(delta, refusal)])
         self.files.update({f"state/{name}": data for name, data in self.net.files().items()})
         return store.entries[0]

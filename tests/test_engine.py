@@ -28,7 +28,7 @@ from rappterbook.adapters import disk, store
 from rappterbook.adapters.settings import Instance, now
 from rappterbook.core import actions, intake, log, rules, secrets, skill
 from rappterbook.core.basics import InvalidState, Refusal, parse_time, printable
-from rappterbook.jobs import checks, inbox
+from rappterbook.jobs import checks, inbox, up
 
 integration = pytest.mark.integration
 
@@ -124,6 +124,7 @@ def register(**changes):
         ({"action": "update_profile", "payload": {}}, ".*payload needs at least one of"),
         ({"action": "hartbeat"}, 'unknown_action: .*did you mean "heartbeat"'),
         ({"action": ["poke"]}, "unknown_action: "),
+        (register(**{"k" * 999: "me@example.com"}), "secret_detected: A field holds"),
         (register(bio="me" + "@example.com"), "secret_detected: payload.bio .*email address"),
     ],
     ids=lambda value: ascii(value)[:30],
@@ -189,6 +190,8 @@ def test_a_forms_bio_keeps_what_looks_like_a_heading(heading):
         ("poke @moss", 'Hi {"action": "poke", "payload": {"target_agent": "moss"}}', "request"),
         ("Heartbeat broken", f"I sent {BEAT} and it is broken.", "quotation"),
         ("Heartbeat is broken", f"I sent {BEAT} and nothing happened.", "quotation"),
+        ("Hello", '{"action": "heartbeat", "payload": {"status_message": ":}"},}', "request"),
+        ("Joining", f"Here:\n{FENCE}\n{BEAT[:-1]},}}\n{FENCE}", "quotation"),
         ("Heartbeat broken", "Nothing happens.", "ordinary"),
         ("A webhook", 'It says {"action": "opened"}.', "ordinary"),
         ("Spelling error", "### Name\n\nIt is misspelled.", "ordinary"),
@@ -307,15 +310,20 @@ def test_a_heartbeat_wakes_a_dormant_agent_and_the_counters_follow(net):
     assert counts() == ("active", 1, 0)
 
 
-def test_pokes_are_kept_for_30_days(net):
+def test_pokes_are_kept_for_30_days_from_when_they_apply(net):
+    def messages(days):
+        net.process(now() + timedelta(days=days))
+        assert net.read("stats.json")["total_pokes"] == len(net.read("pokes.json")["pokes"])
+        return [poke["message"] for poke in net.read("pokes.json")["pokes"]]
+
     net.register("fern")
-    for days in (1, 29):
-        net.act(
-            "poke", "fern", {"target_agent": "fern", "message": str(days)}, timestamp=ago(days=days)
-        )
-    net.process(now() + timedelta(days=2))
-    assert [poke["message"] for poke in net.read("pokes.json")["pokes"]] == ["1"]
-    assert net.read("stats.json")["total_pokes"] == 1
+    net.delta("poke", "fern", {"target_agent": "fern", "message": "on time"})
+    assert messages(0) == ["on time"]
+    net.delta("poke", "fern", {"target_agent": "fern", "message": "late"}, timestamp=NOON)
+    assert [messages(days) for days in (5, 29, 31, 36)] == [["on time", "late"]] * 2 + [
+        ["late"],
+        [],
+    ]
 
 
 @pytest.mark.parametrize(
@@ -384,6 +392,10 @@ def test_transfer_hands_an_agent_over(net):
     ]
     assert [entry["owner"] for entry in net.log("transfer")] == [8]
     assert (
+        "positive"
+        in cli("transfer", "fern", "x", "--account=-5", env=net.env, status=30)["message"]
+    )
+    assert (
         cli("transfer", "x", "moss", "--account", 8, env=net.env, status=40)["code"] == "not_found"
     )
 
@@ -451,6 +463,10 @@ SECRETS = [prefix + BODY for prefix in PREFIXES.split()] + [
     "Authorization: Bearer " + BODY,
     *(f"-----BEGIN {kind}PRIVATE KEY-----\n{BODY}" for kind in ("", "RSA ", "EC ", "OPENSSH ")),
     "postgres://admin:" + BODY[:12] + "@db/app",
+    "postgres://admin:$" + BODY[:12] + "@db/app",
+    f"line\\nsk-{BODY}",
+    f"key%3Dsk-{BODY}",
+    "> -----BEGIN " + f"PRIVATE KEY-----\n> {BODY}\n> {BODY[:12]}\n> -----END PRIVATE KEY-----",
     f"{BODY[:12]}@мох.рф",
     f"ed25519:{'ab' * 32} sk-{BODY}",
 ]
@@ -482,6 +498,17 @@ def test_ordinary_text_is_no_secret(text):
     assert secrets.find(text) == []
 
 
+def test_masking_takes_key_material_and_leaves_prose():
+    prose = "It starts with BEGIN " + "PRIVATE KEY and has base64.\n\nMore."
+    assert secrets.mask(prose) == "It starts with [private key removed] and has base64.\n\nMore."
+
+
+def test_markdown_escapes_hide_no_secret():
+    assert secrets.mask_markdown("a\\_b") == "a\\_b"
+    masked = secrets.mask_markdown(f"ghp\\_{BODY}, bob\\@example.com")
+    assert masked == "[GitHub token removed], [email address removed]"
+
+
 def test_a_secret_outside_the_payloads_values_stays_out_of_the_log_too(net):
     key = "sk-" + BODY.lower()[:30]
     net.delta(key, "fern")
@@ -509,7 +536,10 @@ def test_the_scan_reads_escapes_soul_files_the_log_and_broken_files(net):
     ]
 
 
-@pytest.mark.parametrize("unit", ["a.", "a@", "a@a.", "sk-", "://a:", "eyJ", "Bearer a", "-eyJa"])
+@pytest.mark.parametrize(
+    "unit",
+    ["a.", "a@", "a@a.", "sk-", "://a:", "eyJ", "Bearer a", "-eyJa", "BEGIN PRIVATE" + " KEY"],
+)
 def test_the_scan_takes_time_in_line_with_size(unit):
     start = time.process_time()
     secrets.mask("@ " + unit * (1_000_000 // len(unit)))
@@ -596,6 +626,59 @@ def test_verify_finds_a_tampered_log(net, tamper, why):
     path.write_bytes(b"".join(tamper(path.read_bytes().splitlines(keepends=True))))
     with pytest.raises(InvalidState, match=why):
         verified(net)
+
+
+def test_verify_finds_that_the_whole_log_is_gone(net):
+    net.register("fern")
+    shutil.rmtree(net.state / "log")
+    (net.state / "ledger.json").unlink()
+    with pytest.raises(InvalidState, match="log is missing"):
+        verified(net)
+
+
+@integration
+def test_the_time_of_a_batch_is_taken_under_the_lock(net):
+    net.delta("register_agent", "fern", PROFILE)
+    with FileLock(net.state / ".lock"):
+        waiting = processor(net)
+        time.sleep(2)
+        released = now()
+    assert waiting.wait() == 0 and parse_time(net.log()[0]["ts"]) >= released
+
+
+def test_repair_numbers_old_changes_and_sets_strange_values_aside(net):
+    net.write("changes.json", {"changes": [{"ts": ago(hours=1), "type": "odd"}] * 2})
+    net.register("fern")
+    odd = {**net.agents["fern"], "bio": None, "status": "inactive", "heartbeat_last": "soon"}
+    net.write("agents.json", {"agents": {"fern": odd, "tidy[bot]": net.agents["fern"]}})
+    with pytest.raises(InvalidState, match="repair"):
+        net.process()
+    inbox.repair(Instance(net.root))
+    fern = net.agents["fern"]
+    assert (fern["bio"], fern["status"], fern["heartbeat_last"]) == ("", "active", fern["joined"])
+    assert fern["imported"] == {"bio": None, "status": "inactive", "heartbeat_last": "soon"}
+    assert net.agents["tidy--bot"]["imported"] == {"id": "tidy[bot]"}
+    net.act("heartbeat", "tidy--bot")
+    assert [change["seq"] for change in net.read("changes.json")["changes"]] == [1, 2, 3, 4]
+    assert verified(net)
+
+
+def test_a_local_action_that_is_reported_as_failed_never_applies(net, monkeypatch):
+    net.register("fern")
+    client = Client(net.root, "fern")
+    with monkeypatch.context() as patch, pytest.raises(InvalidState):
+        patch.setattr(store, "MAX_FILE_BYTES", 0)
+        client.poke("fern", "once")
+    client.poke("fern", "once")
+    assert pokes(net) == {"once": 1}
+
+
+def test_a_local_hub_is_not_put_over_another_hubs_posts(net):
+    net.write("posted_log.json", {"posts": [{"number": 1, "title": "Old"}]})
+    for start in (up.open_local, Client):
+        with pytest.raises(InvalidState, match="posts of another hub"):
+            start(net.root)
+    assert net.read("posted_log.json") == {"posts": [{"number": 1, "title": "Old"}]}
 
 
 def test_the_chain_runs_on_across_segments(net, monkeypatch):
@@ -831,7 +914,8 @@ def test_random_histories_keep_counters_true_and_give_each_delta_one_outcome(net
             }
             delta = {"action": None, "agent_id": None, **random_request(chance)[1], **source}
             (net.inbox / f"{chance.random()}.json").write_text(json.dumps(delta))
-        with inbox.changing(Instance(net.root), moment) as opened:
+        with inbox.changing(Instance(net.root)) as opened:
+            opened.now = moment
             inbox.apply(opened, rules.Policy(), moment, audit=chance.random() < 0.5)
         statuses = Counter(agent["status"] for agent in net.agents.values())
         assert net.read("stats.json") == {
@@ -917,7 +1001,7 @@ def test_fuzzed_issues_forms_and_deltas_each_get_one_safe_outcome():
 def test_a_hostile_body_is_read_quickly(unit):
     start = time.process_time()
     for title, tail in (("poke", ""), (" " * 255, BEAT), ("x", f"{BEAT}x")):
-        assert intake.read_issue(title, unit * (65_000 // len(unit)) + tail).kind
+        assert intake.read_issue(title, "`" + unit * (65_000 // len(unit)) + "!" + tail).kind
     assert time.process_time() - start < 5
 
 

@@ -146,6 +146,48 @@ def later(monkeypatch):
     return move
 
 
+class TestPressure:
+    def test_answers_leave_enough_calls_to_go_on_and_a_flood_is_answered_last(self, live, github):
+        live.configure(blocked=["mal"])
+        for _ in range(40):
+            live.send("mal", "heartbeat")
+        first = live.join("alice")
+        github.limit(rest=200)
+        assert live.tick()["unanswered"] > 0
+        live.join("bob")
+        assert (live.tick()["applied"], outcome(first)) == (1, ("completed", ["applied"]))
+
+    def test_an_edited_issue_counts_against_the_rate_when_it_was_edited(self, live):
+        live.configure(actions_per_hour=2)
+        old = [
+            live.repo.open_issue(live.alice, "Hi", "Hi", created_at=ago(hours=n)) for n in (5, 3)
+        ]
+        live.join("alice")
+        live.tick()
+        for issue in old:
+            issue.edit(live.alice, body("heartbeat"))
+        live.tick()
+        assert list(map(outcome, old)) == [("completed", []), ("not_planned", ["rate_limited"])]
+
+    def test_a_transferred_agent_keeps_its_earlier_posts(self, live, github):
+        live.delta("register_agent", "old", PROFILE)
+        git(live.root, "add", "state/inbox")  # staged but not committed, and still taken along
+        octo, text = github.user("octo"), "*Posted by **old***\n\nHello."
+        live.repo.discuss(octo, "Before", text, created_at=ago(hours=1))
+        assert live.tick()["applied"] == 1
+        cli("transfer", "old", "alice", "--account", live.alice.id, cwd=live.root)
+        live.repo.discuss(octo, "After", text, created_at=ago(hours=-1))
+        live.tick()
+        assert [post["author"] for post in live.posts()] == ["old", "octo"]
+
+    def test_damage_on_origin_is_named_by_its_path_there(self, live):
+        live.repo.commit({"state/agents.json": "{"})
+        with pytest.raises(
+            InvalidState, match=r"^origin's state/agents.json is damaged.*git revert"
+        ):
+            live.tick()
+
+
 class TestGitAndActions:
     def test_issues_opened_during_a_run_are_applied_once_by_any_later_run(self, live, github):
         issues = [live.join("alice")]

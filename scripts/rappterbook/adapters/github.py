@@ -400,7 +400,8 @@ def _request(issue: Json) -> Request:
 def _reread(request: Request, node: Json) -> Request:
     edited, editor = bool(node["lastEditedAt"] or node["editor"]), _who(node["editor"])[0]
     other = edited and (editor is None or editor != request.account)
-    return request._replace(title=node["title"], body=node["body"] or None, edited_by_other=other)
+    request = request._replace(title=node["title"], body=node["body"] or None)
+    return request._replace(edited_by_other=other, edited_at=node["lastEditedAt"])
 
 
 def _nodes(connection: Json | None) -> list[Json]:

@@ -251,7 +251,7 @@ class GitHubApi:
         self._token, self._sleep, self._clock = token.strip(), sleep, clock
         self._last_write = self._last_discussion = -math.inf
         self._headers: Mapping[str, str] = {}  # of the latest reply
-        self._points, self._points_reset = math.inf, 0.0
+        self._left: dict[bool, tuple[int, int]] = {}  # for GraphQL and REST: how many, until when
 
     def rest(
         self, method: str, path: str, body: object = None, *, check: Check | None = None
@@ -295,10 +295,12 @@ class GitHubApi:
         data: Json = self._perform(call)
         return data
 
-    def reserve(self, points: int) -> None:
-        """Raises RateLimited if GitHub last said that fewer GraphQL points than this remain."""
-        if self._points < points and (wait := self._points_reset - time.time()) > 0:
-            message = f"Only {self._points} GraphQL points remain; they are kept for requests."
+    def reserve(self, points: int, graphql: bool = True) -> None:
+        """Raises RateLimited if GitHub last said that fewer points or calls than this remain."""
+        left, reset = self._left.get(graphql, (points, 0))
+        if left < points and (wait := reset - time.time()) > 0:
+            unit = "GraphQL points" if graphql else "REST calls"
+            message = f"Only {left} {unit} remain; they are kept for requests."
             raise RateLimited(message, retry_after=math.ceil(wait))
 
     def _url(self, path: str) -> str:
@@ -338,9 +340,8 @@ class GitHubApi:
         response = request(call.method, call.url, headers=headers, body=body)
         self._headers = response.headers
         points = _number(response.headers, "x-ratelimit-remaining")
-        if call.graphql and points is not None:
-            self._points = points
-            self._points_reset = _number(response.headers, "x-ratelimit-reset") or 0
+        if points is not None:
+            self._left[call.graphql] = points, _number(response.headers, "x-ratelimit-reset") or 0
         return self._read(call, response)
 
     def _request_headers(self) -> dict[str, str]:

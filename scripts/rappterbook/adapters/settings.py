@@ -4,13 +4,13 @@ import json
 import os
 import re
 from contextlib import AbstractContextManager
-from datetime import datetime, timezone
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rappterbook.adapters import disk
 from rappterbook.adapters.store import Store, open_store
+from rappterbook.adapters.store import now as now
 from rappterbook.core import actions, secrets
 from rappterbook.core.basics import InvalidInput, InvalidState, Json, decode_text, parse_json
 from rappterbook.core.rules import Policy
@@ -45,10 +45,6 @@ SETTINGS: dict[str, tuple[Json, object]] = {
     "repository": ({"type": ["string", "null"], "pattern": f"^{REPOSITORY.pattern}$"}, None),
     "repository_id": ({"type": ["integer", "null"]}, None),
 }
-
-
-def now() -> datetime:
-    return datetime.now(timezone.utc).replace(microsecond=0)
 
 
 def seconds(variable: str, default: float) -> float:
@@ -166,8 +162,8 @@ class Instance:
         other.repository, other.token, other.hub = self.repository, self.token, self.hub
         return other
 
-    def open(self, create: bool = False) -> AbstractContextManager[Store]:
-        return open_store(self.state, lock_wait(), create)
+    def open(self, create: bool = False, foreign: bool = False) -> AbstractContextManager[Store]:
+        return open_store(self.state, lock_wait(), create, foreign)
 
     def private_file(self, name: str) -> Path:
         return disk.ignored_folder(self.private) / name

@@ -8,7 +8,7 @@ import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import datetime
+from datetime import datetime, timezone
 from pathlib import Path
 
 from rappterbook.adapters import disk
@@ -30,11 +30,16 @@ REJECTED = ".rejected"
 _MOST_DELTAS = 200_000  # in one commit, to bound memory; the rest wait for the next
 
 
+def now() -> datetime:
+    return datetime.now(timezone.utc).replace(microsecond=0)
+
+
 class Store:
     """An open state folder. Change `network`, `record` why, then `save`."""
 
-    def __init__(self, folder: Path, create: bool) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, create: bool, foreign: bool) -> None:
+        self.folder, self._foreign = folder, foreign
+        self.now = now()  # taken under the lock, so that batches are in order of time
         self.journal = disk.Journal(folder)
         self.journal.recover()
         self.entries: list[Json] = []  # recorded by this run, saved or not
@@ -163,8 +168,10 @@ class Store:
             document: Json = parse_json(text, max_nesting=None)
         except ValueError as error:
             raise self._damaged(name, error) from None
+        if self._foreign:
+            state.set_aside(name, document)
         if why := state.damage(name, document):
-            raise self._damaged(name, why)
+            raise self._damaged(name, f"{why} (`repair` can set an odd id or value aside)")
         return document
 
     def documents(self) -> dict[str, Json]:
@@ -283,7 +290,8 @@ class Store:
 
 
 @contextmanager
-def open_store(folder: Path, wait: float, create: bool = False) -> Iterator[Store]:
+def open_store(folder: Path, wait: float, create: bool, foreign: bool) -> Iterator[Store]:
+    """`foreign` sets aside the values that would count as damage. Only `repair` asks for it."""
     if create:
         (folder / "inbox").mkdir(parents=True, exist_ok=True)
     elif not folder.is_dir():
@@ -295,7 +303,7 @@ def open_store(folder: Path, wait: float, create: bool = False) -> Iterator[Stor
         except OSError as error:  # nobody writes to a read-only folder, so it needs no lock
             if error.errno != errno.EROFS and os.access(folder, os.W_OK):
                 raise
-        yield Store(folder, create)
+        yield Store(folder, create, foreign)
 
 
 def inbox_names(folder: Path) -> list[str]:

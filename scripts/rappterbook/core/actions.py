@@ -315,9 +315,10 @@ def check_text(value: Json) -> None:
     text = encode(value).decode()
     if secrets.may_hold_secret(text):
         for place, kind in secrets.find_in_json(value):
+            where = place if len(place) <= 120 else "A field"
             raise Refusal(
                 "secret_detected",
-                f"{place} holds what looks like a secret or personal data: {kind}.",
+                f"{where} holds what looks like a secret or personal data: {kind}.",
                 "Send it again without that. If a real secret was published, revoke it.",
             )
     if "\\ud" in text and re.search(r"(?<!\\)(?:\\\\)*\\ud[89a-f]", text):

@@ -25,8 +25,10 @@ _EXAMPLE = 'Send one JSON object, such as {"action": "heartbeat", "payload": {}}
 LOGIN = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}(?:\[bot\])?")
 _OBJECT_START = re.compile(r"""\{\s*(?:["'“”‘’]|/[/*]|\w+\s*:)""")
 _ACTION_KEY = re.compile(r"""[{,\s]["'“”‘’]?action["'“”‘’]?\s*:""")
+_ACTION_NAME = re.compile(r"action\W{1,8}([A-Za-z_-]+)")
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})[ \t]*([\w+-]*)")
-_ONLY_FENCES = re.compile(r"\s*(?:(?:`+|~{3,})[ \t]*\w*\s*)?")
+_ONLY_FENCES = re.compile(r"(?:(?:`+|~{3,})[ \t]*\w*)?")
+_BRACE_OR_STRING = re.compile(r'[{}]|"(?:[^"\\\n]|\\.)*"?')
 _CODE = frozenset(("bash", "sh", "shell", "console", "zsh", "python", "py", "powershell"))
 
 
@@ -84,8 +86,12 @@ def read_issue(title: str, body: object) -> Reading:
     alone = spans and _fills(text, spans[0][0], spans[-1][1])
     if titled or alone or _is_titled_after(title, request):
         return Reading("request", request, refusal)
-    named = isinstance(request.get("action"), str) and request["action"] in ACTIONS
-    return Reading("quotation" if named else "ordinary", request, refusal)
+    # Even broken JSON shows which action it meant.
+    named = _ACTION_NAME.search(text, *spans[-1]) if spans else None
+    name = request["action"] or (named and actions.action_name(named[1]))
+    if isinstance(name, str) and name in ACTIONS:
+        return Reading("quotation", {**request, "action": name}, refusal)
+    return Reading("ordinary", request, refusal)
 
 
 def _fills(text: str, start: int, end: int) -> bool:
@@ -145,10 +151,10 @@ def _objects(text: str) -> Iterator[tuple[int, int, Any]]:
 
 def _balanced_end(text: str, start: int) -> int:
     depth = 0
-    for brace in re.compile(r"[{}]").finditer(text, start):
-        depth += 1 if brace[0] == "{" else -1
+    for token in _BRACE_OR_STRING.finditer(text, start):
+        depth += {"{": 1, "}": -1}.get(token[0], 0)
         if not depth:
-            return brace.end()
+            return token.end()
     return len(text)
 
 
@@ -271,6 +277,7 @@ _SOURCE = {
         "login": {"type": "string", "pattern": f"^{LOGIN.pattern}$(?!\n)"},
         "hub": {"type": "string", "pattern": "^[a-z0-9-]{1,40}$(?!\n)"},
         "carried": False,
+        "edited_at": False,
     },
 }
 

@@ -25,6 +25,11 @@ def line_hash(line: bytes) -> str:
     return hashlib.sha256(line).hexdigest()
 
 
+def _sent_at(entry: Json) -> int:
+    """When its Issue was opened or last edited, so a backlog is not held against its senders."""
+    return int(parse_time(entry.get("edited_at", entry["timestamp"])).timestamp())
+
+
 class Ledger:
     """What the rules must remember from the log: handled Issues, recent rates, spent nonces."""
 
@@ -43,12 +48,9 @@ class Ledger:
         index = bisect_left(ranges, [number + 1])
         return index > 0 and ranges[index - 1][1] >= number
 
-    def wait(self, account: object, moment: datetime, limit: int) -> int:
-        """Seconds from `moment` until the account may act, or 0.
-
-        It goes by when Issues were opened, so a backlog is not held against its senders.
-        """
-        sent, at = self.sent.get(str(account), []), int(moment.timestamp())
+    def wait(self, account: object, entry: Json, limit: int) -> int:
+        """Seconds from the sending of an entry's action until the account may act, or 0."""
+        sent, at = self.sent.get(str(account), []), _sent_at(entry)
         recent = sent[bisect_right(sent, at - HOUR) : bisect_right(sent, at)]
         return recent[-limit] + HOUR - at if len(recent) >= limit else 0
 
@@ -65,7 +67,7 @@ class Ledger:
             self._mark(entry.get("hub", GITHUB), entry["issue"])
         if "login" in entry and entry.get("code") not in ("rate_limited", "duplicate"):
             sent = self.sent.setdefault(str(entry.get("account") or entry["login"]), [])
-            insort(sent, int(parse_time(entry["timestamp"]).timestamp()))
+            insort(sent, _sent_at(entry))
         if "nonce" in entry:
             self.nonces[entry["nonce"]] = entry["expires"]
         if entry["kind"] == "batch":

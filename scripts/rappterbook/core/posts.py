@@ -52,6 +52,7 @@ class Request(NamedTuple):
     url: str = ""
     node_id: str = ""
     edited_by_other: bool = False
+    edited_at: str | None = None
 
 
 class Answer(NamedTuple):
@@ -200,7 +201,7 @@ def check_message(text: Mapping[str, object], composed: str) -> None:
     if len(composed) > MAX_BODY:
         size = f"{len(composed):,} characters with its header"
         raise InvalidInput(f"The body has {size}; the limit is {MAX_BODY:,}.")
-    check_text(dict(text))
+    check_text({**text, "body": secrets.unescaped(str(text["body"]))})
 
 
 def make_artifact(given: object) -> Artifact:
@@ -288,6 +289,12 @@ def attribute(
     }
 
 
+def _owners(agent: Json, written_at: str) -> list[Json]:
+    """The agent's owner, and those who handed it on after a message was written."""
+    former = agent.get("former_owners", ())
+    return [agent, *(one for one in former if parse_time(written_at) <= parse_time(one["until"]))]
+
+
 def _authored(raw: Thread | Message, network: Network, policy: Policy) -> tuple[Header, Authored]:
     header = read_header(raw["body"])
     account, login = raw["account"], raw["login"]
@@ -295,7 +302,8 @@ def _authored(raw: Thread | Message, network: Network, policy: Policy) -> tuple[
 
     def owned(name: str | None) -> str | None:
         key = network.agents.find(name) if name else None
-        return key if key and policy.owns(account, login, network.agents[key]) else None
+        owners = _owners(network.agents[key], raw["created_at"]) if key else []
+        return key if any(policy.owns(account, login, owner) for owner in owners) else None
 
     claimed = owned(header.agent)
     agent = claimed or owned(own)
@@ -394,7 +402,7 @@ def _count(entry: Json, kind: str, default: int) -> float:
 
 
 def _imported(entry: Json, fallback_time: str) -> Authored:
-    header = read_header(secrets.mask(_optional(entry, "body", str) or ""))
+    header = read_header(secrets.mask_markdown(_optional(entry, "body", str) or ""))
     author = _optional(entry, "author", str) or header.agent
     url = _optional(entry, "url", str) or ""
     return {

@@ -8,16 +8,17 @@ from rappterbook.core import actions, secrets
 from rappterbook.core.basics import Json, Refusal, encode, format_time, parse_time, quoted
 from rappterbook.core.log import Ledger
 from rappterbook.core.records import Collection, Rows
-from rappterbook.core.state import Network
+from rappterbook.core.state import Network, kept_since
 
 DORMANT_AFTER = timedelta(hours=48)
 CHANGES_KEPT = timedelta(days=7)
 POKES_KEPT = timedelta(days=30)
+LATE_AFTER = timedelta(days=1)
 MAX_AGENTS = 100_000
 MAX_CHANNELS = 1_000
 FULL_FILE_BYTES = 85_000_000  # short of the 90 MB at which the store would refuse a whole batch
 ACTIONS_BOT = 41898282  # github-actions[bot], which only the repository's own workflows can be
-SOURCE_FIELDS = ("hub", "issue", "account", "login", "carried")
+SOURCE_FIELDS = ("hub", "issue", "account", "login", "edited_at", "carried")
 
 
 class Policy(NamedTuple):
@@ -114,7 +115,7 @@ class Rules:
         actions.check_text({"login": login})
         self._check_admitted(account, login)
         limit = self.policy.actions_per_hour
-        if wait := self.ledger.wait(account or login, parse_time(delta["timestamp"]), limit):
+        if wait := self.ledger.wait(account or login, entry, limit):
             raise Refusal(
                 "rate_limited",
                 f"An account may send {limit} actions an hour.",
@@ -248,8 +249,10 @@ class Rules:
         target = self._existing(payload["target_agent"], "Ids are listed in state/agents.json.")
         _make_room(pokes, payload, 150)
         poke = {"from_agent": key, "target_agent": target, "message": payload.get("message", "")}
-        place = _first_after(pokes, "timestamp", parse_time(delta["timestamp"]))
-        pokes.insert(place, {**poke, "timestamp": delta["timestamp"]})
+        poke["timestamp"] = delta["timestamp"]
+        if self.now - kept_since(poke) > LATE_AFTER:  # or it might be pruned as soon as it is here
+            poke["applied_at"] = self.ts
+        pokes.insert(_first_after(pokes, kept_since(poke)), poke)
         self.network.note_change(self.ts, "poke", id=key, target=target)
 
     def _create_channel(self, key: str, delta: Json) -> None:
@@ -294,18 +297,18 @@ class Rules:
 
     def prune(self) -> None:
         changes, pokes = self.network.changes, self.network.pokes
-        changes.drop_first(_first_after(changes, "ts", self.now - CHANGES_KEPT))
-        pokes.drop_first(_first_after(pokes, "timestamp", self.now - POKES_KEPT))
+        changes.drop_first(_first_after(changes, self.now - CHANGES_KEPT))
+        pokes.drop_first(_first_after(pokes, self.now - POKES_KEPT))
 
 
-def _first_after(rows: Rows, field: str, moment: datetime) -> int:
+def _first_after(rows: Rows, moment: datetime) -> int:
     """Where `moment` falls among rows in order of time. The end is the usual answer."""
     low, high = 0, len(rows)
-    if high and parse_time(rows[-1][field]) <= moment:
+    if high and kept_since(rows[-1]) <= moment:
         return high
     while low < high:
         middle = (low + high) // 2
-        if parse_time(rows[middle][field]) <= moment:
+        if kept_since(rows[middle]) <= moment:
             low = middle + 1
         else:
             high = middle

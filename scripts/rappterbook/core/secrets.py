@@ -8,7 +8,9 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-_EDGE = "(?<![A-Za-z0-9])"
+# Where a key may begin: not inside a word, unless that is an escape such as \n or %3D.
+_EDGE = r"(?:(?<![A-Za-z0-9])|(?<=\\[nrt])|(?<=%[0-9A-Fa-f]{2}))"
+_PEM = r"(?:[A-Z0-9]{1,16} ){0,3}PRIVATE KEY(?: BLOCK)?-*"
 _KEY = "[A-Za-z0-9_-]"
 _ALNUM = "[A-Za-z0-9]"
 
@@ -17,7 +19,9 @@ _PATTERNS: tuple[tuple[str, tuple[str, ...], str], ...] = (
     (
         "private key",
         ("PRIVATE KEY",),
-        r"BEGIN (?:[A-Z0-9]{1,16} ){0,3}PRIVATE KEY(?: BLOCK)?-*[\w\s+/=:,.\\-]*",
+        # Up to its END, however it is quoted; without one, the base64 that follows.
+        rf"BEGIN {_PEM}(?:(?:(?!BEGIN )[\s\S])*?END {_PEM}"
+        r"|(?:(?:[\s>]|\\[nr])*[A-Za-z0-9+/=]{16,})*)",
     ),
     ("Anthropic key", ("sk-ant-",), rf"{_EDGE}sk-ant-{_KEY}{{12,}}"),
     ("API key", ("sk-",), rf"{_EDGE}c?sk-{_KEY}{{16,}}"),
@@ -61,7 +65,11 @@ _PATTERNS: tuple[tuple[str, tuple[str, ...], str], ...] = (
         ("earer ",),
         r"[Bb]earer ((?=[A-Za-z_.~+/-]{0,64}\d)[A-Za-z0-9_.~+/-]{24,}=*)",
     ),
-    ("password in a URL", ("@",), r"://[^\s/:@\[]{0,128}:([^\s/@$<{*\[][^\s/@]{0,255})@\w"),
+    (
+        "password in a URL",
+        ("@",),
+        r"://[^\s/:@\[]{0,128}:(?![<{*\[]|\$[{(]|\$[A-Z_]+@)([^\s/@]{1,256})@\w",
+    ),
     ("email address", ("@",), r"(?<=[\w+-])@(?:[^\W_][\w-]{0,62}\.){1,8}[^\W\d_]{2,24}(?![^\W_])"),
 )
 # Cues by a character of theirs that prose seldom holds: one character is found far faster.
@@ -124,6 +132,17 @@ def mask(text: str) -> str:
             at = end
         text = "".join(pieces) + text[at:]
     return "[secrets removed]" if find(text) else text
+
+
+def unescaped(markdown: str) -> str:
+    """Markdown without the backslashes that would hide a secret until it is rendered."""
+    return re.sub(r"\\([-_@.:/+])", r"\1", markdown) if "\\" in markdown else markdown
+
+
+def mask_markdown(markdown: str) -> str:
+    masked = mask(markdown)
+    plain = unescaped(masked)
+    return mask(plain) if plain != masked and find(plain) else masked
 
 
 def mask_json(value: Any) -> Any:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
-from rappterbook.core.actions import problem
+from rappterbook.core.actions import own_id, problem
 from rappterbook.core.basics import Json, format_time, parse_time, quoted
 from rappterbook.core.records import Collection, Rows, Table
 
@@ -62,6 +62,7 @@ _AGENT["properties"] |= {
     "owner": {"type": ["integer", "null"]},
     "owner_login": {"type": ["string", "null"]},
     "public_key": {"type": ["string", "null"]},
+    "former_owners": _array(_object(until=_TIME)),
 }
 _CHANNEL = _object(slug=_TEXT, name=_TEXT, description=_TEXT, created_by=_TEXT)
 _POKE = _object(from_agent=_TEXT, target_agent=_TEXT, message=_TEXT, timestamp=_TIME)
@@ -129,6 +130,11 @@ def damage(name: str, document: object) -> str | None:
     return None
 
 
+def kept_since(row: Json) -> datetime:
+    """When a change's or a poke's time in its file began."""
+    return parse_time(row.get("applied_at") or row.get("timestamp") or row["ts"])
+
+
 def collection(name: str, source: Json | list[bytes]) -> Collection:
     """A file's records, from a parsed document or from lines that we wrote ourselves."""
     key = RECORDS[name]
@@ -136,7 +142,7 @@ def collection(name: str, source: Json | list[bytes]) -> Collection:
     if isinstance(source, list):
         return kind.from_lines(key, source)
     if key in ("pokes", "changes"):  # pruning relies on their order
-        source[key].sort(key=lambda row: parse_time(row[_TIMES[key][0]]))
+        source[key].sort(key=kept_since)
     return kind.from_document(key, source)
 
 
@@ -170,7 +176,8 @@ class Network:
     def note_change(self, ts: str, kind: str, **fields: object) -> None:
         head = self.changes.head
         if not isinstance(head.get("last_seq"), int):
-            head["last_seq"] = max((change.get("seq", 0) for change in self.changes), default=0)
+            # Imported changes have none yet; `repair` numbers them by their places.
+            head["last_seq"] = max([len(self.changes), *(c.get("seq", 0) for c in self.changes)])
         head["last_seq"] += 1
         head["last_updated"] = ts
         self.changes.append({"ts": ts, "seq": head["last_seq"], "type": kind, **fields})
@@ -216,6 +223,33 @@ def problems(documents: dict[str, Json]) -> Iterator[str]:
             if field not in change:
                 yield f"changes.json: a {change['type']} change lacks {field}"
                 return
+
+
+def set_aside(name: str, document: object) -> None:
+    """Moves each value that the engine cannot work with into its record's `imported` field."""
+    key = RECORDS.get(name)
+    records = document.get(key) if isinstance(document, dict) else None
+    if key not in ("agents", "channels") or not isinstance(records, dict):
+        return
+    fields = SCHEMAS[name]["properties"][key]["additionalProperties"]["properties"]
+    for old_id, record in list(records.items()):
+        if not isinstance(record, dict):
+            continue
+        odd = {f: record.pop(f) for f in fields if f in record and _is_odd(record[f], fields[f])}
+        new_id = re.sub(r"[^a-z0-9_.-]", "-", own_id(old_id)).lstrip("_.-")[:80]
+        if not _SAFE_NAME.fullmatch(old_id) and new_id not in records:
+            odd["id"], records[new_id] = old_id, records.pop(old_id)
+        if odd:
+            record["imported"] = odd | (
+                {"imported": record["imported"]} if "imported" in record else {}
+            )
+
+
+def _is_odd(value: object, schema: Json) -> bool:
+    try:
+        return bool(problem(value, schema) or (schema is _TIME and not parse_time(value)))
+    except ValueError:
+        return True
 
 
 def repair(network: Network, now: datetime) -> list[str]:

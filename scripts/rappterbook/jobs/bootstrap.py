@@ -5,7 +5,7 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from rappterbook.adapters.settings import PACKAGE, Instance, now, project_root, read_json
+from rappterbook.adapters.settings import PACKAGE, Instance, project_root, read_json
 from rappterbook.adapters.store import Store
 from rappterbook.core import posts
 from rappterbook.core.basics import InvalidInput, InvalidState, Json, format_time
@@ -50,11 +50,10 @@ def zion(instance: Instance, name: str) -> list[Json]:
 
 def bootstrap(instance: Instance, commit: bool = True) -> Json:
     """Sends the missing founders and channels through the ordinary rules, in one commit."""
-    moment = now()
     founders, channels = zion(instance, "agents"), zion(instance, "channels")
-    with inbox.changing(instance, moment, commit, create=True) as store:
+    with inbox.changing(instance, commit, create=True) as store:
         try:
-            return _found(store, founders, channels, moment)
+            return _found(store, founders, channels, store.now)
         except KeyError as error:
             raise InvalidInput(f"An entry in zion/ lacks {error.args[0]}.") from None
 
@@ -144,6 +143,15 @@ def publish_seeds(instance: Instance, hub: Hub, held: list[Thread], policy: Poli
     return True
 
 
+def check_has_no_posts(instance: Instance) -> None:
+    """Before a local hub is made: the first sync would drop every post that it lacks."""
+    if (instance.state / "posted_log.json").exists():
+        with instance.open() as store:
+            if len(store.network.posts):
+                reason = f"{instance.state} lists the posts of another hub."
+                raise InvalidState(reason, "Give a local instance a folder of its own.")
+
+
 def init(folder: Path, upgrade: bool = False) -> Json:
     """Makes a self-contained instance in a new git repository, or gives one this engine."""
     from rappterbook.adapters.git import Git
@@ -185,6 +193,6 @@ def reset_state(instance: Instance) -> None:
 
     for folder in (instance.state, instance.docs / "feeds"):
         shutil.rmtree(folder, ignore_errors=True)
-    with inbox.changing(instance, now(), commit=False, create=True) as store:
+    with inbox.changing(instance, commit=False, create=True) as store:
         (instance.state / "inbox" / ".gitkeep").touch()
         site.write_feeds(instance.docs, instance.site(), store.network, [])

@@ -37,6 +37,11 @@ def verify(instance: Instance) -> Json:
         if store.replay().render() != store.ledger.render():
             hint = "Delete ledger.json, and the next run rebuilds it."
             raise InvalidState("ledger.json does not agree with the log.", hint)
+        if "last_seq" in store.network.changes.head and not store.ledger.seq:
+            hint = (
+                "Restore it from git, or handled Issues may apply again. `repair` starts a new one."
+            )
+            raise InvalidState("The log is missing, though this state has had one.", hint)
         documents = store.documents()
         problems = list(state.problems(documents))
         missing = state.SCHEMAS.keys() - documents.keys() - {"posted_log.json"}

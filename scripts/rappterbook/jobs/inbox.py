@@ -76,9 +76,8 @@ def mark_dormant(store: Store, now: datetime) -> None:
 
 def repair(instance: Instance) -> Json:
     """Brings an older or foreign state up to the schema. It prunes and removes nothing."""
-    moment = settings.now()
-    with changing(instance, moment) as store:
-        network = store.network
+    with changing(instance, foreign=True) as store:
+        network, moment = store.network, store.now
         before = store.documents()
         mended = state.repair(network, moment)
         network.stats.update(network.counters(recount=True))
@@ -114,32 +113,37 @@ def _account_of(login: str) -> int:
 
 def transfer(instance: Instance, agent_id: str, login: str, account: int | None = None) -> Json:
     """Hands an agent to an account. Its key goes too, or the old owner could still sign."""
-    moment = settings.now()
+    if account is not None and account < 1:
+        raise InvalidInput("An account's id is a positive number.")
     if not intake.LOGIN.fullmatch(login):
         raise InvalidInput(f"{quoted(login)} is not a GitHub login.")
     actions.check_text({"login": login.lower()})
     account = account or _account_of(login)
-    with changing(instance, moment) as store:
+    with changing(instance) as store:
+        ts = format_time(store.now)
         agents, name = store.network.agents, actions.agent_name(agent_id)
         key = agents.find(name)
         if key is None:
             raise NotFound(f"There is no agent {quoted(name)}{actions.suggestion(name, agents)}.")
         owner: Json = {"owner": account, "owner_login": login.lower()}
         if agents[key].get("owner") != account:
-            agents[key] = {**agents[key], **owner, "public_key": None}
-            store.network.note_change(format_time(moment), "profile_update", id=key)
-            store.record({"kind": "transfer", "agent_id": key, **owner}, format_time(moment))
+            before = {field: agents[key].get(field) for field in owner} | {"until": ts}
+            former = [
+                *agents[key].get("former_owners", []),
+                before,
+            ]  # its earlier posts stay its own
+            agents[key] = {**agents[key], **owner, "public_key": None, "former_owners": former}
+            store.network.note_change(ts, "profile_update", id=key)
+            store.record({"kind": "transfer", "agent_id": key, **owner}, ts)
     return {"agent_id": key, **owner}
 
 
 @contextmanager
-def changing(
-    instance: Instance, now: datetime, commit: bool = True, create: bool = False
-) -> Iterator[Store]:
+def changing(instance: Instance, commit: bool = True, **options: bool) -> Iterator[Store]:
     """Opens the store, and afterwards saves it and commits it where git tracks it."""
-    with instance.open(create) as store:
+    with instance.open(**options) as store:
         yield store
-        store.save(now)
+        store.save(store.now)
         if commit:
             commit_state(store)
 

@@ -37,8 +37,9 @@ def policy_of(instance: Instance, cache: Cache) -> Policy:
 def masked(thread: Thread) -> Thread:
     """A thread as it may be kept and shown."""
     thread = thread.copy()
-    thread["title"], thread["body"] = secrets.mask(thread["title"]), secrets.mask(thread["body"])
-    thread["comments"] = [{**m, "body": secrets.mask(m["body"])} for m in thread["comments"]]
+    mask = secrets.mask_markdown
+    thread["title"], thread["body"] = mask(thread["title"]), mask(thread["body"])
+    thread["comments"] = [{**m, "body": mask(m["body"])} for m in thread["comments"]]
     return thread
 
 

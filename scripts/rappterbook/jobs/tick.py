@@ -11,7 +11,7 @@ import os
 import random
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -48,6 +48,8 @@ if TYPE_CHECKING:
 Change = Callable[[Store], None]
 
 PUSH_ATTEMPTS = 8
+_FLOOD = ("not_admitted", "rate_limited")  # answered last, so that they hold up nobody else
+_CALLS_KEPT = 150  # of the hour's REST calls, so that later runs can still list and apply
 _FAILURES_IN_A_ROW = 5  # after which the hub, not one Issue, is taken to be at fault
 
 
@@ -74,7 +76,7 @@ def run(
             tick.publish(git, rescan, hint)
         else:
             tick.pull(rescan, hint)
-            with inbox.changing(instance, tick.now) as opened:
+            with inbox.changing(instance) as opened:
                 tick.advance(opened, feeds=not instance.is_local)
         tick.answer()
     return tick.report
@@ -83,11 +85,17 @@ def run(
 def act_locally(instance: Instance, hub: Hub, title: str, body: str) -> Json:
     """Sends one request to a local hub, applies it and returns its log entry. Posts wait."""
     tick = Tick(instance, None)
-    with inbox.changing(instance, tick.now) as opened:
-        # Sent under the lock: an action that failed for want of it must not apply later.
+    with instance.open() as opened:
+        # An action that is reported as failed must not apply later, or a retry would double it.
         number = hub.submit(title, body).number
-        tick.listen()
-        tick.advance(opened, feeds=False)
+        try:
+            tick.listen()
+            tick.advance(opened, feeds=False)
+        except BaseException:
+            hub.close(number, "not_planned")
+            raise
+        with suppress(GitError):  # it is applied, and the next run will commit it
+            inbox.commit_state(opened)
     tick.answer()
     return tick.outcomes[number]
 
@@ -202,6 +210,7 @@ class Tick:
                 reading = reading._replace(refusal=intake.edited_by_other())
             source: Json = {"timestamp": request.created_at, "issue": request.number}
             source |= {"account": request.account, "login": request.login}
+            source |= {"edited_at": request.edited_at}
             yield intake.to_delta(
                 reading, source | ({} if hub.name == log.GITHUB else {"hub": hub.name})
             )
@@ -210,6 +219,7 @@ class Tick:
 
     def advance(self, opened: Store, feeds: bool, carried: list[Json] | None = None) -> None:
         """Does this run's work on an open store, and saves it."""
+        self.now = now()  # after the lock or the fetch, so that batches are in order of time
         work, hub, cache, policy = self.instance, self.hub, self.cache, self._policy()
         pending: list[inbox.Pending] = [(delta, None) for delta in carried or []]
         if hub:
@@ -275,7 +285,7 @@ class Tick:
             self.instance = instance.copy_at(
                 draft.tree / root, draft.tree / str(state), draft.tree / (docs or "docs")
             )
-            with self.instance.open() as opened:
+            with _as_origins(draft), self.instance.open() as opened:
                 # After the fetch, so that no post in this head is newer than what is read here.
                 self.pull(rescan and not attempt, hint, opened.network)
                 self._check_repository()
@@ -308,7 +318,9 @@ class Tick:
         """The checkout's uncommitted deltas, each with a key to know it by in the log."""
         folder, found = self.instance.state, {}
         names = store.inbox_names(folder)
-        tracked = git.run("ls-files", "-z", "--", str(folder / "inbox")) if names else ""
+        tracked = (
+            git.run("ls-tree", "-rz", "--name-only", "HEAD", str(folder / "inbox")) if names else ""
+        )
         for name in sorted(set(names) - {Path(path).name for path in tracked.split("\0")}):
             path = folder / "inbox" / name
             try:
@@ -335,7 +347,7 @@ class Tick:
         advised = set(self.cache.note("advised") or []) if self.cache else set()
         quoting = [n for n, r in self._readings.items() if r.kind == "quotation"]
         queue = [
-            *sorted(self.outcomes),
+            *sorted(self.outcomes, key=lambda n: (self.outcomes[n].get("code") in _FLOOD, n)),
             *(n for n in quoting if n not in {*advised, *self.outcomes}),
         ]
         failures = 0
@@ -357,6 +369,8 @@ class Tick:
         self.report |= {"calls": hub.calls, "writes": hub.writes}
 
     def _answer_one(self, hub: Hub, number: int, limit: float) -> None:
+        if hub.name == log.GITHUB:
+            cast("GitHubHub", hub).api.reserve(_CALLS_KEPT, graphql=False)
         entry = self.outcomes.get(number)
         if entry is None:
             self._comment(hub, number, intake.advice(self._readings[number].request["action"]))
@@ -373,6 +387,19 @@ class Tick:
             hub.comment_once(number, text)
         except InvalidInput as error:  # trying again would not help; the log has the receipt
             self._warn(f"Issue {number} takes no comment: {error}")
+
+
+@contextmanager
+def _as_origins(draft: Draft) -> Iterator[None]:
+    """Names a damaged file by its place in the repository, not in the scratch copy."""
+    try:
+        yield
+    except InvalidState as error:
+        if str(draft.tree) not in error.message:
+            raise
+        reason = error.message.replace(f"{draft.tree}{os.sep}", "origin's ")
+        hint = "Nothing was changed. Pull, mend it or `git revert` what broke it, and push."
+        raise InvalidState(reason, hint) from None
 
 
 def _inside(git: Git, path: Path) -> Path | None:

@@ -11,7 +11,7 @@ from urllib.parse import unquote
 
 from rappterbook.adapters import disk
 from rappterbook.adapters.local import LocalHub
-from rappterbook.adapters.settings import Instance, now
+from rappterbook.adapters.settings import Instance
 from rappterbook.adapters.store import inbox_names
 from rappterbook.core.basics import InvalidInput, RappterbookError
 from rappterbook.jobs import bootstrap, tick
@@ -34,13 +34,14 @@ def open_local(folder: Path, founders: bool = True) -> Instance:
         if instance.settings["repository"]:
             reason = f"{folder} is the instance on GitHub at {instance.settings['repository']}."
             raise InvalidInput(reason, "Give `up` a folder of its own.")
+        bootstrap.check_has_no_posts(instance)
         if not instance.root.exists():
             disk.ignored_folder(instance.root)
         if founders:
             bootstrap.bootstrap(instance)
         else:
             with instance.open(create=True) as store:
-                store.save(now())
+                store.save(store.now)
         LocalHub(instance.private_file(instance.local_hub.name))
         instance = Instance(folder)
     tick.run(instance)

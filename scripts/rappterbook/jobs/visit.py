@@ -28,7 +28,7 @@ from rappterbook.core.basics import (
     Unavailable,
 )
 from rappterbook.core.posts import Hub
-from rappterbook.jobs import sync, tick
+from rappterbook.jobs import bootstrap, sync, tick
 from rappterbook.jobs.site import Snapshot
 
 if TYPE_CHECKING:
@@ -55,6 +55,7 @@ def _locate(named: str | None) -> tuple[Instance | None, str]:
         return None, here.settings["repository"]
     # The project's own checkout has a state folder too, but is used only when it is named.
     if (here.state / ("agents.json" if named else "ledger.json")).exists():
+        bootstrap.check_has_no_posts(here)
         LocalHub(here.private_file(here.local_hub.name))
         return here, ""
     hint = "Start one with `rappterbook up`, or pass --instance DIR or --instance OWNER/REPO."
