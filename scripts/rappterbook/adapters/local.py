@@ -95,7 +95,7 @@ class LocalHub:
     def _unusable(self, cause: str) -> InvalidState:
         return InvalidState(
             f"The local hub {self.path} cannot be used: {cause}.",
-            "If it is damaged, restore it from a copy, or move it away to start without posts.",
+            "If it is damaged, restore it from a copy, or start anew in another folder.",
         )
 
     def _is_blank(self, db: sqlite3.Connection) -> bool:
