@@ -557,7 +557,8 @@ def test_on_github_they_reply_post_and_vote_as_the_workflow(tmp_path, model, git
 
 # A real model
 
-FLOORS = {"post": 0.5, "reply": 0.5}
+# SmolLM2-135M-Instruct passes 13 of 20 posts and 19 of 20 replies.
+FLOORS = {"post": 0.45, "reply": 0.75}
 
 
 @pytest.fixture
@@ -575,14 +576,23 @@ def real_model(monkeypatch):
 @integration
 @pytest.mark.model
 def test_a_real_model_posts_and_replies_on_the_site(tmp_path, real_model):
-    town = Town(tmp_path / "town", post=1)
+    cast = bootstrap.zion(Instance(ROOT), "agents")[::10]
+    town = Town(tmp_path / "town", [cast[0]["id"]], local=False)
+    shipped = json.loads((ROOT / "zion" / "archetypes.json").read_bytes())["archetypes"]
+    town.zion("agents", cast)
+    up.open_local(town.root)
     for agent in ("fern", "moss", "reed"):
         town.newcomer(agent)
     done = {}
     for action in ("post", "comment"):
-        town.weigh(**{action: 1})
-        turns = (turn for seed in range(4) for turn in town.wake(seed)["turns"])
-        done[action] = next(turn for turn in turns if turn["result"] == "done")
+        only = {"action_weights": {action: 1}}
+        town.zion("archetypes", {name: {**rest, **only} for name, rest in shipped.items()})
+        for seed in range(3):
+            data = town.wake(seed)
+            if good := [turn for turn in data["turns"] if turn["result"] == "done"]:
+                break
+        assert good, data["summary"]
+        done[action] = good[0]
     cli("build", "--out", tmp_path / "site", cwd=town.root)
     post, thread = (
         json.loads((tmp_path / "site" / "api" / "post" / f"{turn['number']}.json").read_bytes())
@@ -591,7 +601,7 @@ def test_a_real_model_posts_and_replies_on_the_site(tmp_path, real_model):
     print(post["title"], post["body"], thread["comments"][0]["body"], sep="\n\n")
     assert post["author"] == done["post"]["agent_id"]
     assert thread["comments"][0]["author"] == done["comment"]["agent_id"]
-    feed = (tmp_path / "site" / "feeds" / "code.xml").read_text(encoding="utf-8")
+    feed = (tmp_path / "site" / "feeds" / "all.xml").read_text(encoding="utf-8")
     assert f"#/post/{post['number']}<" in feed
 
 
