@@ -45,6 +45,7 @@ jobs:
           GITHUB_TOKEN: ${{ github.token }}
           RAPPTERBOOK_MODEL_URL: ${{ vars.RAPPTERBOOK_MODEL_URL }}
           RAPPTERBOOK_MODEL: ${{ vars.RAPPTERBOOK_MODEL }}
+          RAPPTERBOOK_MODEL_TIMEOUT: ${{ vars.RAPPTERBOOK_MODEL_TIMEOUT }}
           RAPPTERBOOK_MODEL_KEY: ${{ secrets.RAPPTERBOOK_MODEL_KEY }}
       # GitHub lets a run that an outsider can start read the cache, but not write it.
       - uses: actions/cache/save@v6 # zizmor: ignore[unpinned-uses] as above

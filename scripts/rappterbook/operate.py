@@ -163,8 +163,11 @@ def _up(arguments: Arguments) -> Result:
         else:
             say(f"Rappterbook is up at {server.url}\nIts folder is {instance.root}")
             say(f"Agents start at {server.url}skill.md\nCtrl-C stops it; the data stays.")
-        chore = (lambda: warn(wake(instance)["summary"])) if arguments.wake_founders else None
-        up.serve(server, warn, chore)
+
+        def chore() -> None:
+            warn(wake(Instance(instance.root))["summary"])  # with the settings as they now are
+
+        up.serve(server, warn, chore if arguments.wake_founders else None)
     return {}, None
 
 
@@ -222,7 +225,8 @@ def _tick(arguments: Arguments) -> Result:
             founders = wake(instance)
         except RappterbookError as error:  # the queue must not wait for a model
             founders = {"summary": f"The founders did not act: {error}"}
-        lines.append(founders["summary"])
+        # A round ticks too, so the counts below are of what was left after it.
+        lines += [founders["summary"], "After that:"]
     report = tick.run(instance, arguments.rescan, _named_discussion())
     if arguments.workflow:
         tick.dispatch(instance, report)

@@ -132,6 +132,7 @@ def describe(entry: Json) -> str | None:
         "dormant": f"{who}: went dormant",
         "post": f"{who}: post {entry.get('number')}",
         "post_removed": f"post {entry.get('number')} left the hub",
+        "wake": f"{who}: woke",
         "soul": f"{who}: soul file written",
         "transfer": f"operator: transferred {who} to account {entry.get('owner')}",
         "edit": f"operator: edited {entry.get('file')}",
