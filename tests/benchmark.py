@@ -150,7 +150,7 @@ def inbox_job(folder, runs, actions, agents):
         os.sync()
         command = [SCRIPTS / "process_inbox.py"] if samples is ours else ["-c", INBOX_FLOOR, state]
         samples.append(measure(*command, STATE_DIR=str(state)))
-    report(f"{actions:,} actions, {agents:,} agents", ours, floor)
+    report(f"{actions:,} in the inbox, {agents:,} agents", ours, floor)
 
 
 def one_action(folder, runs, scale):

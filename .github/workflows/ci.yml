@@ -32,7 +32,7 @@ jobs:
     name: Test the founders with a real model
     if: github.event_name == 'schedule' && vars.RAPPTERBOOK_MODEL_URL != ''
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 45
     permissions:
       contents: read
     steps:
