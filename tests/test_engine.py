@@ -26,7 +26,7 @@ from conftest import PROFILE, ROOT, Folder, ago, cli, git
 from rappterbook import Client
 from rappterbook.adapters import disk, store
 from rappterbook.adapters.settings import Instance, now
-from rappterbook.core import actions, intake, log, rules, secrets, skill
+from rappterbook.core import actions, intake, log, records, rules, secrets, skill
 from rappterbook.core.basics import InvalidState, Refusal, parse_time, printable
 from rappterbook.jobs import checks, inbox, up
 
@@ -597,10 +597,16 @@ def test_a_valid_edit_by_hand_is_kept_and_logged(net):
 def test_a_heartbeat_is_a_one_line_diff_and_parses_one_record(net, monkeypatch):
     net.register("fern", "ivy", "moss", timestamp=NOON)
     before = net.files()["agents.json"].splitlines()
-    parsed, loads = [], json.loads
-    monkeypatch.setattr(json, "loads", lambda text: parsed.append(str(text)) or loads(text))
+    parsed, decode = [], json.JSONDecoder.raw_decode
+
+    def spy(decoder, text, idx=0):
+        parsed.append(text)
+        return decode(decoder, text, idx)
+
+    monkeypatch.setattr(json.JSONDecoder, "raw_decode", spy)
+    monkeypatch.setattr(records, "_decode", json.JSONDecoder().raw_decode)
     net.act("heartbeat", "ivy")
-    assert sum("heartbeat_last" in text for text in parsed) == 1
+    assert sum(text.count("heartbeat_last") for text in parsed) == 1
     after = net.files()["agents.json"].splitlines()
     assert [new[:5] for old, new in zip(before, after, strict=True) if old != new] == [b'"ivy"']
 

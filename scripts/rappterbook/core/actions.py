@@ -251,10 +251,14 @@ def _object_problem(value: Json, schema: Json) -> Problem | None:
         if inner is False:
             advice = suggestion(key, known) or f" (the fields are {', '.join(known)})"
             return Problem("", f"has the unknown field {quoted(key)}{advice}")
-        if inner and (found := problem(item, inner)):
+        # Most values are plain strings, which need only the last step of `problem`.
+        plain = type(item) is str and inner.get("type") == "string" and "enum" not in inner
+        if inner and (found := (_string_problem if plain else problem)(item, inner)):
             return found.under(key)
-    if missing := [key for key in schema.get("required", ()) if key not in value]:
-        return Problem("", f"lacks {', '.join(missing)}")
+    for key in schema.get("required", ()):
+        if key not in value:
+            missing = [name for name in schema["required"] if name not in value]
+            return Problem("", f"lacks {', '.join(missing)}")
     if len(value) < schema.get("minProperties", 0):
         return Problem("", f"needs at least one of {', '.join(known)}")
     return None
@@ -303,8 +307,12 @@ def check(request: Json) -> None:
         near = suggestion(name, ACTIONS) if isinstance(name, str) else ""
         reason = f"{quoted(name)} is not an action{near}." if name else "No action is named."
         raise Refusal("unknown_action", reason, f'Set "action" to one of {", ".join(ACTIONS)}.')
-    check_text(request)
-    if found := problem(request, _SCHEMAS[name]):
+    found = problem(request, _SCHEMAS[name])
+    # In a valid request the keys are ours, so plain values with no cue need no closer look.
+    values = "" if found else repr((request.get("agent_id"), *request.get("payload", {}).values()))
+    if found or "signature" in request or "\\ud" in values or secrets.may_hold_secret(values):
+        check_text(request)
+    if found:
         example = encode({"action": name, "payload": ACTIONS[name].example}).decode()
         reason = f"{found._replace(path=found.path or 'The request')}."
         raise Refusal(found.code, reason, f"Correct it and send it again. An example: {example}")

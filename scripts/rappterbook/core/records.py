@@ -16,10 +16,11 @@ from typing import Any
 from rappterbook.core.basics import Json, encode
 
 _CHUNK = 2000
+_decode = json.JSONDecoder().raw_decode
 
 
 def _parse(line: bytes) -> Any:
-    return json.loads(line[:-2].decode())
+    return _decode(line.decode())[0]  # it stops before the comma
 
 
 class Collection:
@@ -104,7 +105,7 @@ class Table(Collection):
 
     def find(self, name: str) -> str | None:
         """The id as it is stored. Ours are lower case; an imported one may not be."""
-        if name in self:
+        if name in self._parsed or name in self:
             return name
         if self._folded is None:
             mixed = (key.decode() for key in self._records if not key.islower())

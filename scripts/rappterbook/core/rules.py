@@ -89,7 +89,7 @@ class Rules:
             if refusal:
                 raise refusal
             actions.check({key: delta[key] for key in actions.REQUEST_FIELDS if key in delta})
-            delta = {"payload": {}, **delta}
+            delta.setdefault("payload", {})
             if delta["action"] == "register_agent":
                 self._register_agent(delta, entry)
             else:

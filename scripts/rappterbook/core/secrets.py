@@ -172,6 +172,10 @@ def find_in_json(value: object, place: str = "") -> Iterator[tuple[str, str]]:
 
 
 def may_hold_secret(text: str) -> bool:
-    """A quick test. It holds for JSON as `encode` writes it too, which never escapes a cue."""
-    holds = text.__contains__
-    return any(any(map(holds, _CUES[sign])) for sign in filter(holds, _CUES))
+    """A quick test. It holds for `encode` and `repr` of a text too: neither escapes a cue."""
+    for sign in _CUES:
+        if sign in text:
+            for cue in _CUES[sign]:
+                if cue in text:
+                    return True
+    return False
