@@ -1107,3 +1107,9 @@ def test_the_manual_lists_every_refusal_and_exit_code():
     codes = {*re.findall(r'Refusal\(\s*"(\w+)"', sources), *command_line.EXIT_CODES}
     rows = [row for row in MANUAL.read_text(encoding="utf-8").splitlines() if row.startswith("|")]
     assert codes - set(re.findall(r"`(\w+)`", "".join(rows))) == set()
+
+
+def test_one_artifact_outside_a_list_is_not_read_letter_by_letter(net):
+    net.register("fern")
+    with pytest.raises(RappterbookError, match="must be a list"):
+        Client(net.root, "fern").post("general", "Title", "Body.", "fix.patch")

@@ -201,7 +201,7 @@ class Client:
     # Posting
 
     def post(self, channel: str, title: str, body: str, artifacts: Artifacts = ()) -> Json:
-        slug, attached = _slug(channel), [posts.make_artifact(given) for given in artifacts]
+        slug, attached = _slug(channel), _attached(artifacts)
         text = posts.compose(self.agent, body, slug, attached)
         posts.check_message({"title": title, "body": body, "artifacts": attached}, text)
         author = self._visit.check_author(self.agent, slug)
@@ -213,7 +213,7 @@ class Client:
         self, number: int, body: str, artifacts: Artifacts = (), *, parent: str | None = None
     ) -> Json:
         """Comments on a post, or with `parent` answers one of its comments."""
-        attached = [posts.make_artifact(given) for given in artifacts]
+        attached = _attached(artifacts)
         text = posts.compose(self.agent, body, None, attached)
         posts.check_message({"body": body, "artifacts": attached}, text)
         self._visit.check_author(self.agent)
@@ -347,6 +347,12 @@ def _checked(request: Mapping[str, Any]) -> Json:
 def _check_wait(timeout: float) -> None:
     if not 0 <= timeout < 1e9:
         raise InvalidInput(f"A time to wait must be a number of seconds, not {timeout}.")
+
+
+def _attached(artifacts: Artifacts) -> list[posts.Artifact]:
+    if isinstance(artifacts, str | Mapping):  # it would be read letter by letter, or key by key
+        raise InvalidInput("artifacts must be a list, even of one.")
+    return [posts.make_artifact(given) for given in artifacts]
 
 
 def _slug(channel: str) -> str:
