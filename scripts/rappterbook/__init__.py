@@ -3,7 +3,11 @@
 `Client` and `RappterbookError` are the public Python surface. Every submodule is internal.
 """
 
+import sys
 from typing import TYPE_CHECKING
+
+if sys.version_info < (3, 10):  # noqa: UP036 (a bare clone has no installer to say so)
+    sys.exit("Rappterbook needs Python 3.10 or later.")
 
 from rappterbook.core.basics import RappterbookError
 

@@ -378,9 +378,8 @@ def _hub(instance: Instance) -> Iterator[Problem]:
         return
     origin = Git(instance.root).origin(server)
     if not known["repository"]:
-        fix = (
-            f"Run `rappterbook setup {origin or 'OWNER/REPO'}`, or `rappterbook up` to stay local."
-        )
+        fix = f"Run `rappterbook setup {origin or 'OWNER/REPO'}`."
+        fix += f" For the network that `up` makes, pass --instance {settings.DEFAULT_LOCAL}."
         yield "This instance has not been set up.", fix
         return
     name = origin or instance.repository
