@@ -19,6 +19,7 @@ from pathlib import Path
 import pytest
 
 import fake_github
+from rappterbook.adapters import settings
 from rappterbook.adapters.github import GitHubHub
 from rappterbook.adapters.http import GitHubApi, get_json, request
 from rappterbook.adapters.local import LocalHub
@@ -236,18 +237,6 @@ class TestLocalHub:
         assert stamps == [f"2027-01-15T08:00:00.00000{n}Z" for n in (0, 1, 2, 2)]
         assert len(versions) == 4
         assert hub.vote(1, "b") and hub.thread(1)["votes"] == 2
-
-    def test_posts_and_replies_can_be_dated(self, tmp_path):
-        hub = LocalHub(tmp_path / "hub.db")
-        hub.post("now", "b")
-        old = hub.post("old", "b", created_at="2020-01-01T01:00:00.5+01:00")
-        hub.reply(2, "later")
-        hub.reply(2, "earlier", created_at="2020-01-02")
-        assert old["created_at"] == "2020-01-01T00:00:00Z"
-        assert outline(hub.thread(2)) == [("earlier", None), ("later", None)]
-        assert numbers(hub.threads("created").threads) == [1, 2]
-        with pytest.raises(InvalidInput, match="ISO 8601"):
-            hub.post("t", "b", created_at="soon")
 
     @pytest.mark.parametrize("sql", ["PRAGMA user_version = 2", "CREATE TABLE other (a)", None])
     def test_a_file_that_is_not_ours_is_named_and_left_alone(self, tmp_path, sql):
@@ -596,9 +585,9 @@ class TestApi:
         other, seen = serve(canned(200, b"[]"))
         url, _ = serve(canned(200, b"[1]", Link=f'<{other}/2>; rel="next"'))
         with pytest.raises(Unavailable, match="another host"):
-            GitHubApi("secret", url, url, 0).pages("/list")
+            list(GitHubApi("secret", url, url, 0).walk("/list"))
         url, first = serve(canned(302, Location=f"{other}/moved"))
-        assert GitHubApi("secret", url, url, 0).pages("/list") == []
+        assert list(GitHubApi("secret", url, url, 0).walk("/list")) == []
         assert (first, seen) == ([("/list", "Bearer secret")], [("/moved", None)])
 
     @pytest.mark.parametrize("token", ["hunter2", "hunter2\nhunter2", "hunter2é"])
@@ -620,7 +609,7 @@ class TestApi:
     def test_endless_paging_and_endless_limits_end(self, serve):
         url, _ = serve(canned(200, b"[1]", Link='</list>; rel="next"'))
         with pytest.raises(Unavailable, match="circle"):
-            GitHubApi("token", url, url, 0).pages("/list")
+            list(GitHubApi("token", url, url, 0).walk("/list"))
         url, _ = serve(canned(429, Retry_After=0))
         with pytest.raises(RateLimited):
             GitHubApi("token", url, url, 0).rest("GET", "/user")
@@ -760,3 +749,22 @@ class TestTheFake:
         (tmp_path / "index.html").write_text("[1]")
         assert (site, get_json(site)) == (f"{github.server_url}/pages/alice/fork/", [1])
         assert api.rest("POST", "/user/repos", {"name": "new"})["has_discussions"] is False
+
+
+@pytest.mark.parametrize(
+    ("given", "host", "api"),
+    [
+        ({}, "https://github.com", "https://api.github.com"),
+        (
+            {"GITHUB_API_URL": "https://git.test/api/v3/"},
+            "https://git.test",
+            "https://git.test/api",
+        ),
+        ({"GITHUB_SERVER_URL": "https://git.test"}, "https://git.test", "https://git.test/api"),
+    ],
+)
+def test_one_address_of_another_github_moves_them_all(monkeypatch, given, host, api):
+    monkeypatch.delenv("GITHUB_API_URL")
+    for name, value in given.items():
+        monkeypatch.setenv(name, value)
+    assert settings.github_urls() == (host, api + ("/v3" if given else ""), f"{api}/graphql")

@@ -9,8 +9,8 @@ from typing import cast
 from rappterbook.adapters.http import GitHubApi
 from rappterbook.core.basics import InvalidInput, InvalidState, Json, NotFound, quoted
 from rappterbook.core.posts import Answer, Message, Page, Request, Thread
+from rappterbook.core.rules import ACTIONS_BOT
 
-ACTIONS_BOT = 41898282
 GHOST = 10137  # REST shows this one account in place of every deleted one
 RESERVE = 100  # GraphQL points that reading threads leaves for reading requests
 

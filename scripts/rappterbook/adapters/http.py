@@ -259,9 +259,6 @@ class GitHubApi:
         """The parsed reply, or None where it has no body."""
         return self._perform(_Call(method, self._url(path), body, method != "GET", check))
 
-    def pages(self, path: str) -> list[Any]:
-        return list(self.walk(path))
-
     def walk(self, path: str) -> Iterator[Any]:
         """The items of a list, fetching each page only when it is reached."""
         url, seen = self._url(path), set()

@@ -16,7 +16,6 @@ from rappterbook.core.basics import (
     LeaseConflict,
     NotFound,
     format_time,
-    parse_time,
     quoted,
 )
 from rappterbook.core.posts import (
@@ -145,7 +144,7 @@ class LocalHub:
         _check("body", body, MAX_BODY, may_be_blank=True)
         with self._transaction(write=True) as db:
             insert = "INSERT INTO requests (title, body, created) VALUES (?, ?, ?)"
-            number = db.execute(insert, (title, body, _created(None))).lastrowid
+            number = db.execute(insert, (title, body, _created())).lastrowid
             return _request(_need(db, "request", number or 0))
 
     def open_requests(self) -> list[Request]:
@@ -178,21 +177,19 @@ class LocalHub:
 
     # Posts
 
-    def post(self, title: str, body: str, *, created_at: str | None = None) -> Thread:
+    def post(self, title: str, body: str) -> Thread:
         _check("title", title, MAX_TITLE)
         _check("body", body, MAX_BODY)
         with self._transaction(write=True) as db:
             insert = "INSERT INTO posts (title, body, created, updated) VALUES (?, ?, ?, ?)"
-            number = db.execute(insert, (title, body, _created(created_at), _tick(db))).lastrowid
+            number = db.execute(insert, (title, body, _created(), _tick(db))).lastrowid
             return _thread(db, _need(db, "post", number or 0))
 
-    def reply(
-        self, number: int, body: str, parent: str | None = None, *, created_at: str | None = None
-    ) -> Message:
+    def reply(self, number: int, body: str, parent: str | None = None) -> Message:
         _check("body", body, MAX_BODY)
         with self._transaction(write=True) as db:
             _need(db, "post", number)
-            values = number, _root(db, number, parent), body, _created(created_at)
+            values = number, _root(db, number, parent), body, _created()
             insert = "INSERT INTO comments (post, parent, body, created) VALUES (?, ?, ?, ?)"
             made = db.execute(insert, values).lastrowid
             _touch(db, number)
@@ -249,12 +246,8 @@ def _check(what: str, text: str, limit: int, may_be_blank: bool = False) -> None
         raise InvalidInput(f"The {what} is blank.")
 
 
-def _created(given: str | None) -> str:
-    try:
-        moment = datetime.now(timezone.utc) if given is None else parse_time(given)
-    except ValueError as error:
-        raise InvalidInput(f"created_at: {error}.") from None
-    return format_time(moment.replace(microsecond=0))
+def _created() -> str:
+    return format_time(datetime.now(timezone.utc).replace(microsecond=0))
 
 
 def _tick(db: sqlite3.Connection) -> str:

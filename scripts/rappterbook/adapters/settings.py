@@ -78,10 +78,16 @@ def project_root() -> Path:
 
 
 def github_urls() -> tuple[str, str, str]:
-    """The addresses of GitHub's site, REST API and GraphQL API."""
-    server = (os.environ.get("GITHUB_SERVER_URL") or "https://github.com").rstrip("/")
-    api = (os.environ.get("GITHUB_API_URL") or "https://api.github.com").rstrip("/")
-    return server, api, os.environ.get("GITHUB_GRAPHQL_URL") or f"{api}/graphql"
+    """The addresses of GitHub's site, REST API and GraphQL API.
+
+    One that is not set follows the other, so that another host's token never goes to github.com.
+    """
+    server, api = (os.environ.get(f"GITHUB_{n}_URL", "").rstrip("/") for n in ("SERVER", "API"))
+    server = server or api.removesuffix("/api/v3").replace("://api.", "://") or "https://github.com"
+    api = api or (
+        "https://api.github.com" if server == "https://github.com" else f"{server}/api/v3"
+    )
+    return server, api, os.environ.get("GITHUB_GRAPHQL_URL") or f"{api.removesuffix('/v3')}/graphql"
 
 
 def github_token() -> str:
