@@ -15,6 +15,8 @@ import time
 from collections import Counter
 from contextlib import closing
 from datetime import timedelta
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from pathlib import Path
 
 import jsonschema
@@ -398,6 +400,23 @@ def test_transfer_hands_an_agent_over(net):
     assert (
         cli("transfer", "x", "moss", "--account", 8, env=net.env, status=40)["code"] == "not_found"
     )
+
+
+@integration
+def test_transfer_asks_github_for_a_logins_id(net, tmp_path):
+    (tmp_path / "api" / "users").mkdir(parents=True)
+    (tmp_path / "api" / "users" / "moss").write_text('{"id": 8}')
+    net.register("fern")
+    handler = partial(SimpleHTTPRequestHandler, directory=tmp_path / "api")
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        env = {**net.env, "GITHUB_API_URL": f"http://127.0.0.1:{server.server_port}"}
+        for token in ("", "a-token"):
+            env["GITHUB_TOKEN"] = token
+            assert cli("transfer", "fern", "moss", env=env)["owner"] == 8
+            error = cli("transfer", "fern", "nobody", env=env, status=40)
+            assert error["message"] == "GitHub has no account nobody."
+        server.shutdown()
 
 
 def test_an_account_has_60_actions_an_hour_counted_when_they_were_sent(net):
