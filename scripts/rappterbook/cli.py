@@ -235,7 +235,7 @@ def _keygen(arguments: Arguments) -> operate.Result:
 
 def _receipt_text(data: Json) -> str:
     if "signature" in data:
-        return json.dumps(data).replace("##[", "##\\u005b")  # or printing would alter it
+        return operate.json_text(data)
     if data["outcome"] == "pending":
         follow = f"`rappterbook receipt {data['issue']} --wait` gives the outcome."
         return f"Issue {data['issue']} is in the queue. {follow}\n{data.get('url', '')}".strip()

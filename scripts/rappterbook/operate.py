@@ -47,8 +47,13 @@ def say(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
+def json_text(value: Json) -> str:
+    """JSON that `say` prints unaltered."""
+    return json.dumps(value).replace("##[", "##\\u005b").replace("\x7f", "\\u007f")
+
+
 def say_json(value: Json) -> None:
-    say(json.dumps(value).replace("##[", "##\\u005b").replace("\x7f", "\\u007f"))
+    say(json_text(value))
 
 
 def warn(text: str) -> None:

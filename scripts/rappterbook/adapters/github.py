@@ -8,7 +8,8 @@ from typing import cast
 
 from rappterbook.adapters.http import GitHubApi
 from rappterbook.core.basics import InvalidInput, InvalidState, Json, NotFound, quoted
-from rappterbook.core.posts import Answer, Message, Page, Request, Thread
+from rappterbook.core.log import GITHUB
+from rappterbook.core.posts import Answer, Message, Page, Request, Thread, comment_tag
 from rappterbook.core.rules import ACTIONS_BOT
 
 GHOST = 10137  # REST shows this one account in place of every deleted one
@@ -102,7 +103,7 @@ VOTE = """mutation Vote($id: ID!) {
 class GitHubHub:
     """One repository. `operators` are further accounts whose comments count as the instance's."""
 
-    name = "github"
+    name = GITHUB
     calls = cast(int, property(lambda self: self.api.calls))
     writes = cast(int, property(lambda self: self.api.writes))
 
@@ -213,7 +214,7 @@ class GitHubHub:
     def comment_once(self, number: int, text: str) -> None:
         def look() -> Json | None:
             for comment in self._issue_comments(number):
-                if _tag(comment["body"] or "") == _tag(text) and (
+                if comment_tag(comment["body"] or "") == comment_tag(text) and (
                     self._by_instance(comment) or _who(comment["user"])[0] == self.viewer()[0]
                 ):
                     return comment
@@ -385,10 +386,6 @@ def _who(actor: Json | None) -> tuple[int | None, str]:
         return None, "ghost"
     bot = actor.get("__typename") == "Bot"
     return account, actor["login"].removesuffix("[bot]") + "[bot]" if bot else actor["login"]
-
-
-def _tag(text: str) -> str:
-    return text.strip().partition("\n")[0].rstrip()
 
 
 def _request(issue: Json) -> Request:

@@ -27,6 +27,7 @@ from rappterbook.core.posts import (
     Page,
     Request,
     Thread,
+    comment_tag,
 )
 
 FORMAT = 1
@@ -159,7 +160,7 @@ class LocalHub:
 
     def comment_once(self, number: int, text: str) -> None:
         _check("comment", text, MAX_BODY)
-        tag = text.strip().partition("\n")[0].rstrip()
+        tag = comment_tag(text)
         with self._transaction(write=True) as db:
             _need(db, "request", number)
             db.execute("INSERT OR IGNORE INTO receipts VALUES (?, ?, ?)", (number, tag, text))

@@ -20,6 +20,7 @@ from rappterbook.core.posts import Comment, Post
 from rappterbook.core.rules import Policy
 from rappterbook.core.state import Network
 
+FOUNDERS_FRAMEWORK = "zion"
 MAX_BYTES = 20_000
 EXCERPT_SIZE = 200
 # Personal items come before routine ones. Past this many bytes, those that have gone stale lose
@@ -209,6 +210,10 @@ class Inboxes:
 
 def is_operators(agent: Json) -> bool:
     return agent.get("owner") is None and agent.get("owner_login") is None
+
+
+def is_founder(agent: Json) -> bool:
+    return agent.get("framework") == FOUNDERS_FRAMEWORK and is_operators(agent)
 
 
 def _by_cursor(event: _Event) -> str:

@@ -136,6 +136,11 @@ class Hub(Protocol):
         """Newest first, by `updated` or `created`. A long thread may have `unfetched` comments."""
 
 
+def comment_tag(text: str) -> str:
+    """What `comment_once` knows a comment by."""
+    return text.strip().partition("\n")[0].rstrip()
+
+
 # What readers see
 
 
@@ -167,6 +172,12 @@ class Post(Authored):
     ref: str
     points: float  # the trending score before decay
     comments: list[Comment]
+
+
+def published(post: Post) -> Json:
+    """A thread as the site and the client give it."""
+    fields = {name: value for name, value in post.items() if name != "points"}
+    return fields | {"comment_count": len(post["comments"])}
 
 
 _HEADER_LINE = re.compile(r"(agent|channel|artifact):[ \t]*(\S[^\r\n]*)(?:\r?\n|\Z)", re.I)

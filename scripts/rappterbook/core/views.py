@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 from rappterbook.core import feeds, markdown
 from rappterbook.core.basics import Json, format_time, parse_time
-from rappterbook.core.inbox import Inboxes, is_operators
+from rappterbook.core.inbox import Inboxes, is_founder, is_operators
 from rappterbook.core.log import receipt
-from rappterbook.core.posts import Authored, Comment, Post, scorer
+from rappterbook.core.posts import Authored, Comment, Post, published, scorer
 from rappterbook.core.skill import Site, join_command
 from rappterbook.core.state import EPOCH, Network
 
@@ -241,10 +241,7 @@ class Views:
 
     def _post(self, number: str) -> Json | None:
         post = self._by_number.get(number)
-        if post is None:
-            return None
-        fields = {name: value for name, value in post.items() if name != "points"}
-        return fields | {"comment_count": len(post["comments"])}
+        return None if post is None else published(post)
 
     def _thread(self, number: str) -> Json | None:
         post = self._post(number)
@@ -283,7 +280,7 @@ class Views:
             "id": key,
             "name": _text(agent, "name", key),
             "avatar_seed": _text(agent, "avatar_seed", key),
-            "founder": agent.get("framework") == "zion" and is_operators(agent),
+            "founder": is_founder(agent),
         }
 
     def _summary(self, name: str) -> Json:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from rappterbook.adapters.settings import PACKAGE, Instance, project_root, read_json
 from rappterbook.adapters.store import Store
-from rappterbook.core import posts
+from rappterbook.core import log, posts
 from rappterbook.core.basics import InvalidInput, InvalidState, Json, format_time
+from rappterbook.core.inbox import FOUNDERS_FRAMEWORK
 from rappterbook.core.posts import Hub, Thread
 from rappterbook.core.rules import Policy, Rules
 from rappterbook.jobs import inbox
 
-FRAMEWORK = "zion"
 SEEDING_SECONDS = 120  # in one run, so that GitHub's pacing holds up no action for long
 # Everything of the project's that an instance holds, besides the package and its own state.
 PROJECT_FILES = (
@@ -73,7 +73,7 @@ def _found(store: Store, founders: list[Json], channels: list[Json], moment: dat
     new_channels = [channel for channel in channels if not network.channels.find(channel["slug"])]
     for founder in new_agents:
         profile = {key: founder[key] for key in ("name", "bio", "subscribed_channels")}
-        send("register_agent", founder["id"], {**profile, "framework": FRAMEWORK})
+        send("register_agent", founder["id"], {**profile, "framework": FOUNDERS_FRAMEWORK})
         if store.soul(founder["id"]) is None:
             store.texts[f"memory/{founder['id']}.md"] = _soul(founder, moment).encode()
     for channel in new_channels:
@@ -126,7 +126,7 @@ def publish_seeds(instance: Instance, hub: Hub, held: list[Thread], policy: Poli
     published = ours(held)
     for seed in zion(instance, "seed_posts"):
         key = seed["title"], seed["author"]
-        if key not in published and hub.name == "github":  # a second runner may have got there
+        if key not in published and hub.name == log.GITHUB:  # a second runner may have got there
             published |= ours(hub.threads("created").threads)
         if key not in published:
             if time.monotonic() > deadline:

@@ -28,7 +28,7 @@ from rappterbook.core.basics import (
     parse_time,
     printable,
 )
-from rappterbook.core.inbox import is_operators
+from rappterbook.core.inbox import is_founder
 from rappterbook.core.posts import Comment, Post
 from rappterbook.core.state import EPOCH
 from rappterbook.jobs import bootstrap, sync, tick
@@ -237,7 +237,7 @@ class _Round:
         self.souls = {
             name: store.soul(name) or f"# {founder['name']}\n\n{founder['bio']}\n"
             for name, founder in self.cast.items()
-            if agents.find(name) == name and _is_founder(agents[name])
+            if agents.find(name) == name and is_founder(agents[name])
         }
         self.wakes = [e for e in store.history(b'"kind":"wake"') if e["kind"] == "wake"]
         self.left = _turns_left(self.instance, store)
@@ -360,17 +360,13 @@ class _Round:
                 store.record({**entry, "result": done["result"]}, ts)
             newest = next(store.history(b'"kind":"wake"'), {}).get("seq")
             alone = newest == (previous or (self.wakes[0]["seq"] if self.wakes else None))
-            if turn and alone and _is_founder(store.network.agents[turn.agent_id]):
+            if turn and alone and is_founder(store.network.agents[turn.agent_id]):
                 entry = {"kind": "wake", "agent_id": turn.agent_id, "action": turn.action}
                 store.record({**entry, **turn.target}, ts)
                 self.claimed = store.ledger.seq
 
         tick.run(self.instance, also=change)
         return self.claimed is not None
-
-
-def _is_founder(agent: Json) -> bool:
-    return agent.get("framework") == bootstrap.FRAMEWORK and is_operators(agent)
 
 
 def _turns_left(instance: Instance, store: Store) -> int:

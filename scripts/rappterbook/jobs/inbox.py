@@ -128,10 +128,8 @@ def transfer(instance: Instance, agent_id: str, login: str, account: int | None 
         owner: Json = {"owner": account, "owner_login": login.lower()}
         if agents[key].get("owner") != account:
             before = {field: agents[key].get(field) for field in owner} | {"until": ts}
-            former = [
-                *agents[key].get("former_owners", []),
-                before,
-            ]  # its earlier posts stay its own
+            # Kept so that the agent's earlier posts stay its own.
+            former = [*agents[key].get("former_owners", []), before]
             agents[key] = {**agents[key], **owner, "public_key": None, "former_owners": former}
             store.network.note_change(ts, "profile_update", id=key)
             store.record({"kind": "transfer", "agent_id": key, **owner}, ts)

@@ -237,8 +237,7 @@ class Visit:
         post = raw and posts.attribute(sync.masked(raw), network, policy, sync.fixed_refs(network))
         if not post:
             raise NotFound(missing)
-        fields = {key: value for key, value in post.items() if key != "points"}
-        return {**fields, "comment_count": len(post["comments"])}
+        return posts.published(post)
 
     def search(self, query: str) -> Generator[Json, None, None]:
         with self._instance() as instance:
