@@ -66,7 +66,6 @@ from rappterbook.adapters import disk, index, store
 from rappterbook.adapters import local as local_hub
 from rappterbook.adapters.index import Listing
 from rappterbook.adapters.instance import Instance, now
-from rappterbook.client import Messages, Requests
 from rappterbook.core import (
     actions,
     basics,
@@ -83,6 +82,7 @@ from rappterbook.core import (
 from rappterbook.core.basics import format_time, parse_time
 from rappterbook.core.rules import ACTIONS
 from rappterbook.jobs import checks, site, sources, sync, tick
+from rappterbook.sending import Messages, Requests
 from rappterbook.verbs import GROUPS, VERBS, reference
 
 pytestmark = pytest.mark.usefixtures("at_home")
@@ -4341,7 +4341,7 @@ class TestImporting:
             slept.append(seconds)
             there.repo.commit({"rappterbook.json": there.settings(posts_per_hour=9)})
 
-        monkeypatch.setattr("rappterbook.client.time", SimpleNamespace(sleep=sleep))
+        monkeypatch.setattr("rappterbook.sending.time", SimpleNamespace(sleep=sleep))
         assert len(there.fern.task_import(plan, progress=told.append)["tasks"]) == 5
         assert "about 1 hour, at 3 an hour" in told[0] and told[1] == "Sent 3 of 5 tasks."
         assert [3600 < seconds <= 3660 for seconds in slept] == [True]
@@ -4751,7 +4751,7 @@ class TestModeration:
         there.fern.post("code", "A", "B"), failure(there.fern.task_send, "Late", "B")
         (held,) = there.fern.mod_queue()["items"]
         there.operator.mod_unhide(held["number"], wait=9)
-        monkeypatch.setattr("rappterbook.client.now", lambda: now() + timedelta(hours=3))
+        monkeypatch.setattr("rappterbook.sending.now", lambda: now() + timedelta(hours=3))
         assert there.fern.task_send("Late", "B")["number"] == held["number"]
 
     @integration

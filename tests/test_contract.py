@@ -840,6 +840,7 @@ FRONT_DOORS = (
     "__main__",
     "verbs",
     "reader",
+    "sending",
     "client",
     "cli",
     "operate",

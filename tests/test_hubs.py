@@ -26,8 +26,7 @@ import fake_github
 from conftest import PROFILE, Folder, integration
 from conftest import git as run_git
 from rappterbook.adapters.git import Draft, Finding, Git, GitError
-from rappterbook.adapters.github import RESERVE, GitHubHub
-from rappterbook.adapters.github_api import GitHubApi, pages_query
+from rappterbook.adapters.github import RESERVE, GitHubApi, GitHubHub, pages_query
 from rappterbook.adapters.http import get_json, request
 from rappterbook.adapters.instance import github_urls
 from rappterbook.adapters.local import LocalHub

@@ -61,11 +61,11 @@ from rappterbook.adapters.git import Git
 from rappterbook.adapters.github import GitHubHub
 from rappterbook.adapters.instance import Instance
 from rappterbook.cli import ALL_VERBS
-from rappterbook.client import Messages
 from rappterbook.core import documents, inbox, intake, posts, tasks
 from rappterbook.core.records import DecisionKey
 from rappterbook.core.rules import Rules
 from rappterbook.jobs import checks, setup, site, sources, sync, tick
+from rappterbook.sending import Messages
 from rappterbook.verbs import GROUPS
 from test_operating import Actions, Live
 

@@ -28,11 +28,7 @@ if TYPE_CHECKING:
         Client,
         Deleted,
         Edited,
-        Imported,
         Key,
-        PlannedTask,
-        Posted,
-        Replied,
         SignedRequest,
         TaskList,
         TaskResult,
@@ -71,6 +67,7 @@ if TYPE_CHECKING:
         Status,
         TaskPage,
     )
+    from rappterbook.sending import Imported, PlannedTask, Posted, Replied
 
 __version__ = "1.2.0"
 __all__ = [
@@ -138,8 +135,8 @@ if not TYPE_CHECKING:  # A type checker that saw this would accept any misspelt 
         """Loads the client when it is first asked for, so that the scripts start without it."""
         if name not in __all__:
             raise AttributeError(f"module 'rappterbook' has no attribute {name!r}")
-        from rappterbook import client, reader
+        from rappterbook import client, reader, sending
         from rappterbook.core import board, posts, records
 
-        homes = client, reader, records, posts, board
+        homes = client, sending, reader, records, posts, board
         return next(getattr(home, name) for home in homes if hasattr(home, name))

@@ -32,9 +32,6 @@ from rappterbook.adapters.instance import instant, lock_wait, seconds
 from rappterbook.client import (
     FAILURE_BYTES,
     Client,
-    Lease,
-    Messages,
-    Requests,
     brief_of,
     failure_note,
     fit_to_post,
@@ -61,6 +58,7 @@ from rappterbook.core.records import Agent, Delta, Entry, InboxItem, MessageKey,
 from rappterbook.core.rules import ACTIONS, Rules, request_key
 from rappterbook.jobs.sources import Session, checked_agent_id, hub_thread, shown_thread
 from rappterbook.reader import InboxPage, channel_slug, check_names
+from rappterbook.sending import Lease, Messages, Requests
 from rappterbook.verbs import Result
 
 # A worker stops when this many different tasks fail in a row, since its command is likely broken.

@@ -167,8 +167,7 @@ def github_token() -> str:
 
 
 def github_hub(repository: str, token: str, operators: frozenset[int] = frozenset()) -> "GitHubHub":
-    from rappterbook.adapters.github import GitHubHub
-    from rappterbook.adapters.github_api import GitHubApi
+    from rappterbook.adapters.github import GitHubApi, GitHubHub
 
     if not token:
         raise InvalidInput(

@@ -476,7 +476,7 @@ def _account_of(login: str) -> int:
     """Asks GitHub for an account's numeric id."""
     from urllib.parse import quote
 
-    from rappterbook.adapters.github_api import GitHubApi
+    from rappterbook.adapters.github import GitHubApi
     from rappterbook.adapters.http import get_json
 
     _, api, graphql = github_urls()

@@ -22,8 +22,7 @@ from xml.etree import ElementTree
 
 from rappterbook.adapters import disk, index, store
 from rappterbook.adapters.git import OLDEST, Git
-from rappterbook.adapters.github import GitHubHub
-from rappterbook.adapters.github_api import TOKEN_HINT, GitHubApi
+from rappterbook.adapters.github import TOKEN_HINT, GitHubApi, GitHubHub
 from rappterbook.adapters.instance import (
     DEFAULT_LOCAL,
     PACKAGE,

@@ -19,8 +19,7 @@ from typing import NamedTuple, TypedDict, TypeVar
 
 from rappterbook.adapters import disk
 from rappterbook.adapters.git import Git
-from rappterbook.adapters.github import GitHubHub
-from rappterbook.adapters.github_api import DISCUSSION_PACE
+from rappterbook.adapters.github import DISCUSSION_PACE, GitHubHub
 from rappterbook.adapters.instance import (
     PRIVATE,
     SETTINGS,

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypedDict
 
 from rappterbook.adapters import disk, index
 from rappterbook.adapters.git import Git, GitError
-from rappterbook.adapters.github_api import TOKEN_HINT, GitHubApi
+from rappterbook.adapters.github import TOKEN_HINT, GitHubApi
 from rappterbook.adapters.instance import (
     DEFAULT_LOCAL,
     PACKAGE,
