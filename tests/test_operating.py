@@ -1130,6 +1130,26 @@ class TestOneAccountsShareOfARun:
         assert live.tick()["warnings"] == [] and live.total("comments") == 61
         assert self.inbox(live, "mal", excerpt="The first.") == [answer]
 
+    def test_an_older_index_records_only_what_is_new_at_a_threads_end(
+        self, live, mal, later, monkeypatch
+    ):
+        thread = live.repo.discuss(live.alice, "A long one", "Read on.")
+        old = [thread.comment(live.alice, f"Old {n}") for n in range(30)]
+        live.tick()
+        older = live.clone(cache=(live.root / CACHE).read_bytes())
+        later(seconds=5), old[0].delete(), thread.touch(), live.tick()
+        [row] = live.posts()
+        with monkeypatch.context() as patch:
+            patch.setattr("rappterbook.adapters.github.THREAD_POINTS", 0)
+            assert (live.tick(older)["commit"], live.total("comments")) == (None, 29)
+            later(seconds=5), thread.edit(live.alice, title="Longer")
+            new = thread.comment(mal, "New.")
+            live.tick(older)
+            assert Folder(older).log("arrived")[-1]["messages"] == [f"comment:{new.id}"]
+            assert live.posts() == [row | {"title": "Longer"}]
+        live.tick(older)
+        assert (live.total("comments"), live.tick()["commit"]) == (30, None)
+
     def test_no_flood_pushes_out_a_receipt_of_the_last_two_days(
         self, live, mal, later, monkeypatch
     ):

@@ -79,13 +79,16 @@ _FOR_EVER = "9999-12-31T23:59:59Z"
 
 
 class Progress(NamedTuple):
-    """How much of the hub the index has fetched. These are the fields of the last `Changes`."""
+    """How much of the hub the index has fetched. Most fields are those of the last `Changes`."""
 
     cursor: Json | None = None
     complete: bool = False
     about: About = {}
     waiting: Sequence[int] = ()
     read_at_end: Sequence[int] = ()
+    # These threads are in `waiting`, and another run has recorded a different version of each. Even
+    # with its end read, the index's copy may be the older further up.
+    doubted: Sequence[int] = ()
 
 
 class Position(TypedDict):
@@ -168,13 +171,16 @@ def pull(hub: Hub, index: Index, budget: Budget | None = None) -> None:
 
 def _pull_from_cursor(hub: Hub, index: Index, budget: Budget) -> bool:
     """Does one `pull`. Returns False if another process has moved the cursor meanwhile."""
-    last = progress(index)
-    budget = budget._replace(wanted=[*budget.wanted, *index.to_fetch()])
+    last, to_fetch = progress(index), index.to_fetch()
+    budget = budget._replace(wanted=[*budget.wanted, *to_fetch])
     if not last.complete:
         copies = index.thread_copies().values()
         budget = budget._replace(expected=[copy.number for copy in copies if copy.digest is None])
     for step in hub.changes(last.cursor, budget, now()):
-        reached = Progress(step.cursor, step.complete, step.about, step.waiting, step.read_at_end)
+        doubted = sorted({*last.doubted, *to_fetch}.intersection(step.waiting))
+        reached = Progress(
+            step.cursor, step.complete, step.about, step.waiting, step.read_at_end, doubted
+        )
         if step.threads or step.ends or step.gone or step.reset or encode(reached) != encode(last):
             with index.writing():
                 if progress(index).cursor != last.cursor:
@@ -711,7 +717,8 @@ def _file_documents(opened: OpenInstance) -> None:
 def record_posts(index: Index, store: Store, policy: Policy, moment: datetime) -> None:
     """Brings posted_log.json, the log's arrivals, the counters and trending in line with the index.
 
-    While the index is still being filled, this removes nothing and counts nothing.
+    While the index is still being filled, this removes nothing and counts nothing. Of a doubted
+    thread it records the post and the new messages, and the rest once that has been read whole.
     """
     catch_up(index, store, policy)
     network, reached = store.network, progress(index)
@@ -722,7 +729,7 @@ def record_posts(index: Index, store: Store, policy: Policy, moment: datetime) -
     recorder = _Recorder(index, store, policy, moment)
     for number in numbers:
         if post := index.post(number):
-            recorder.record(post)
+            recorder.record(post, is_doubted=number in reached.doubted)
         elif reached.complete:
             recorder.remove(number)
             # With Discussions switched off every thread seems deleted, though it may come back.
@@ -732,8 +739,9 @@ def record_posts(index: Index, store: Store, policy: Policy, moment: datetime) -
     if reached.complete and reached.about.get("discussions", True):
         _tidy_queue(index, store, policy, moment, set(numbers))
     if reached.complete:
-        index.mark_recorded(numbers)
-        if numbers and network.posts.meta.get("highest"):
+        finished = set(numbers).difference(reached.doubted)
+        index.mark_recorded(finished)
+        if numbers and (finished or network.posts.changed) and network.posts.meta.get("highest"):
             _count_and_rank(index, network, moment)
 
 
@@ -931,14 +939,14 @@ class _Recorder:
         self._earlier_refs: dict[int, str] = {}
         self._logged_posts = store.log.history(kind="post")
 
-    def record(self, post: Post) -> None:
+    def record(self, post: Post, is_doubted: bool) -> None:
         """Records a post that is shown: its row, its task's title, and its new messages."""
         number, network = int(post["number"]), self._network
         new_keys = self._index.new_keys(number)
         old = network.post(number)
         # posted_log.json drops its oldest rows when it is full, and we do not add those again.
         if old is not None or number > network.posts.meta.get("unlisted_up_to", 0):
-            self._set_row(post, old, MessageKey.post(number) in new_keys)
+            self._set_row(post, old, MessageKey.post(number) in new_keys, is_doubted)
             if (task := tasks.table(network).get(str(number))) and task["title"] != post["title"]:
                 tasks.table(network)[str(number)] = {**task, "title": post["title"]}
         self._point_task_at_first_copies(post)
@@ -971,7 +979,7 @@ class _Recorder:
             if mended := {field: shown[name] for field, name in named.items() if name in shown}:
                 tasks.table(self._network)[str(post["number"])] = cast(Task, {**task, **mended})
 
-    def _set_row(self, post: Post, old: PostRow | None, is_new: bool) -> None:
+    def _set_row(self, post: Post, old: PostRow | None, is_new: bool, is_doubted: bool) -> None:
         number, meta, fields = int(post["number"]), self._network.posts.meta, dict(post)
         row = (old or PostRow()) | posts.recorded_in(old)
         row |= cast(PostRow, {name: fields[name] for name in ROW})
@@ -987,7 +995,8 @@ class _Recorder:
         if doubles := [key for _, each in inbox.messages(post) for key in each.get("doubles", ())]:
             row["doubles"] = list(dict.fromkeys([*row.get("doubles", ()), *doubles]))
         # With the digest, any change that a reader could see makes a commit, and so a deploy.
-        row["digest"] = self._index.digest(number)
+        if not (is_doubted and "digest" in row):
+            row["digest"] = self._index.digest(number)
         self._network.set_post(row)
         self._index.set_recorded(number, posts.recorded_in(row))
         if row["ref"] != post["ref"]:
