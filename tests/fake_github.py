@@ -510,6 +510,7 @@ class Repo:
         self.secret_patterns = []  # regular expressions for what push protection refuses
         self.scan_incomplete = False  # whether its refusals name only blobs
         self._path = github.root / f"{self.id}.git"
+        self.greeting = None  # git's first reply to a fetch, which is the same each time
 
     def rename(self, name):
         """Renames the repository. The old name still works, as it does on GitHub."""
@@ -1137,6 +1138,10 @@ class _Git(_Exchange):
             return self.rejection("push declined due to repository rule violations", said)
         if self.call.write and repo.secret_patterns and (found := self.secrets(repo)):
             return self.protection(repo, found)
+        if self.call.line.startswith("FETCH") and self.headers["Git-Protocol"] == "version=2":
+            # This version's first reply names no commit. Keeping it spares three processes.
+            status, headers, body = repo.greeting = repo.greeting or self.backend(repo)
+            return status, dict(headers), body
         reply = self.backend(repo)
         if self.call.write and not repo.head():  # the first branch pushed becomes the default
             for ref in repo.git("for-each-ref", "--format=%(refname)", "refs/heads").split()[:1]:

@@ -1422,6 +1422,21 @@ class TestGit:
             os.utime(clone / name, (1, 1))
         return clone
 
+    @pytest.mark.parametrize("shallow", [False, True])
+    def test_a_fetch_asks_only_for_the_head_until_that_moves(self, github, tmp_path, shallow):
+        repo, git = github.repo("octo/net"), Git(tmp_path)
+        git.init()
+
+        def connections_of_a_fetch():
+            github.calls.clear()
+            assert git.fetch(repo.url, shallow) == ("main", repo.head())
+            return sum(call.line.startswith("FETCH") for call in github.calls)
+
+        for text in "AB":
+            repo.commit({"notes": text})
+            assert [connections_of_a_fetch() for _ in range(2)] == [2, 1]
+            assert git.run("show", f"{repo.head()}:notes") == text
+
     def test_a_converted_clone_follows_its_origin(self, source, converted):
         head, git = self.commit(source, {"state/a.json": b"1\n3\n"}), Git(converted)
         assert git.fetch() == ("main", head) and git.follow("main", head)

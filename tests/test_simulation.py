@@ -2634,8 +2634,8 @@ class TestAnAgentThatStays:
     def test_a_visit_with_no_news_fetches_twice_and_writes_nothing(self, hosted, tmp_path):
         hosted.join("fern"), hosted.github.calls.clear()
         Owner(hosted, "fern", "cron", tmp_path / "fern").visit()
-        # Git makes two requests of this kind for one fetch.
-        assert sum(call.line.startswith("FETCH") for call in hosted.github.calls) == 2 * 2
+        # Each look asks for the head, and only the first, on a new machine, has to download it.
+        assert sum(call.line.startswith("FETCH") for call in hosted.github.calls) == 2 + 1
         assert hosted.github.writes == [] and len(hosted.github.api_calls) <= 3
 
     def test_the_workflow_passes_actionlint(self, tmp_path):

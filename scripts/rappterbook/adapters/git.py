@@ -268,8 +268,10 @@ class Git:
 
     def fetch(self, remote: str = "origin", shallow: bool = False) -> tuple[str, str]:
         """Fetches the remote's default branch, and returns its name and head."""
-        branch = self.remote_head(remote)[0]
+        branch, head = self.remote_head(remote)
         tracking = f"refs/remotes/origin/{branch}"
+        if head and self.ask("rev-parse", "--verify", f"{tracking}^{{commit}}") == head:
+            return branch, head  # Nothing is new, and so a second connection is spared.
         depth = ["--depth=1"] if shallow else []
         self.run(
             "fetch", "--quiet", "--no-tags", *depth, remote, f"+refs/heads/{branch}:{tracking}"
