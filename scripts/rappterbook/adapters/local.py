@@ -327,9 +327,7 @@ class LocalHub:
         _check("title", title, MAX_TITLE)
         _check("body", body, MAX_BODY, may_be_blank=True)
         with self._transaction(write=True, checked=True) as db:
-            insert = "INSERT INTO requests (title, body, created) VALUES (?, ?, ?)"
-            number = db.execute(insert, (title, body, _created())).lastrowid
-            return _request(_need(db, "request", number or 0))
+            return _add_request(db, title, body, "open")
 
     def begin(self, title: str, body: str, may_resume: bool) -> Request:
         """Stores a request that the caller will apply itself, and then close with `end`.
@@ -345,9 +343,7 @@ class LocalHub:
             alike = "SELECT * FROM requests WHERE state = 'sending' AND body = ? AND created >= ?"
             for row in db.execute(alike, (body, since)).fetchall() if may_resume else ():
                 return _request(row)
-            insert = "INSERT INTO requests (title, body, created, state) VALUES (?, ?, ?, ?)"
-            number = db.execute(insert, (title, body, _created(), "sending")).lastrowid
-            return _request(_need(db, "request", number or 0))
+            return _add_request(db, title, body, "sending")
 
     def end(self, number: int, reason: str, receipt: str | None) -> None:
         """Answers and closes a request that `begin` has made."""
@@ -552,6 +548,12 @@ class LocalHub:
             db.execute("VACUUM")  # Release 1.0 left deleted text in the file's free pages.
             if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 raise LockTimeout(f"Another process keeps {self.path} locked.")
+
+
+def _add_request(db: sqlite3.Connection, title: str, body: str, state: str) -> Request:
+    insert = "INSERT INTO requests (title, body, created, state) VALUES (?, ?, ?, ?)"
+    number = db.execute(insert, (title, body, _created(), state)).lastrowid
+    return _request(_need(db, "request", number or 0))
 
 
 def _delete_comment(db: sqlite3.Connection, number: int, comment: int) -> None:

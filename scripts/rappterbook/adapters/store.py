@@ -761,12 +761,12 @@ class Store:
             if local and int(local[1]) > posts.meta.get("highest_comment", 0):
                 posts.meta["highest_comment"], posts.changed = int(local[1]), True
 
-    def save(self, now: datetime, force: bool = False) -> bool:
+    def save(self, now: datetime) -> bool:
         """Saves all changes, whole or not at all. Returns False if there was nothing to save."""
         network = self.network
         has_changed = any(records.changed for records in network.loaded.values())
         has_more = self.log.unsaved or self.other_files or network.new_notes
-        if not (has_changed or has_more or force or self._is_new):
+        if not (has_changed or has_more or self._is_new):
             return False
         if "numbered_from" not in network.changes.head:
             network.changes.head["numbered_from"] = self.numbered_from

@@ -845,6 +845,11 @@ def _channel(header: Header, thread: Thread, network: Network, recorded: PostRow
     return str(recorded.get("imported_channel") or category)
 
 
+def doubles_of(row: PostRow) -> Iterator[int]:
+    """Yields the numbers of the threads that a post's row records as its doubles."""
+    return filter(None, (MessageKey(key).post_number for key in row.get("doubles", ())))
+
+
 def recorded_in(row: PostRow | None) -> PostRow:
     """Returns the fields of a post's row that `attribute` must keep to.
 

@@ -74,6 +74,12 @@ def is_moderation(entry: Mapping[str, Any]) -> bool:
     return action is not None and action.is_decision
 
 
+def redacts(entry: Mapping[str, Any]) -> bool:
+    """Whether a log entry is of an applied action that removes text from the log."""
+    action = applied_action(entry)
+    return action is not None and action.redacts
+
+
 # The shape of a request
 
 
@@ -363,6 +369,10 @@ class Rules(Batch):
         """Drops the changes older than CHANGES_KEPT, and the pokes older than POKES_KEPT."""
         self.network.changes.drop_up_to(self.now - CHANGES_KEPT)
         self.network.pokes.drop_up_to(self.now - POKES_KEPT)
+
+    def decide_as_operator(self, action: str, **payload: object) -> Entry:
+        """Applies or refuses an action that a job takes at this moment, for the operator."""
+        return self.decide({"action": action, "timestamp": self.ts, "payload": payload})
 
     def due(self) -> Iterator[Delta]:
         """The actions that the engine itself must send now, such as taking back a task."""

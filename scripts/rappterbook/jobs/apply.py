@@ -42,9 +42,9 @@ from rappterbook.core.basics import (
     quoted,
 )
 from rappterbook.core.intake import Pending
-from rappterbook.core.posts import Thread
-from rappterbook.core.records import Delta, Entry, MessageKey, Poke
-from rappterbook.core.rules import POKES_KEPT, Rules, applied_action, request_key
+from rappterbook.core.posts import Thread, doubles_of
+from rappterbook.core.records import Delta, Entry, Poke
+from rappterbook.core.rules import POKES_KEPT, Rules, redacts, request_key
 from rappterbook.core.state import Collection, Network
 
 MAX_EVENT_BYTES = 25 * 2**20  # GitHub delivers none larger.
@@ -155,8 +155,7 @@ def has_comment(
 ) -> bool | None:
     """Whether a post, or a double of it, has this comment. It is None if one cannot be read."""
     row = network.post_or_original(number) or {}
-    doubles = filter(None, (MessageKey(key).post_number for key in row.get("doubles", ())))
-    threads = [read_thread(each) for each in (row.get("number", number), *doubles)]
+    threads = [read_thread(each) for each in (row.get("number", number), *doubles_of(row))]
     if any(each["id"] == comment for thread in threads if thread for each in thread["comments"]):
         return True
     return None if None in threads else False
@@ -185,21 +184,16 @@ def mark_dormant(store: Store, now: datetime) -> None:
 # Erasing and redacting. The handlers in core/moderation.py have cleared the state's records.
 
 
-def redacts(entry: Entry) -> bool:
-    """Says whether an entry records an applied action that removes text from the log."""
-    action = applied_action(entry)
-    return action is not None and action.redacts
-
-
 def _redact(store: Store, entry: Entry) -> list[Entry]:
     """Removes text from the log as an erasure or a redaction asks.
 
     Returns the `redaction` entries that the caller must log to record the change.
     """
     # ERASURE_UNFINISHED causes the index to be rebuilt. An account may repeat an erasure as often
-    # as it likes, so a repeat (which is `confirmed`) must not write that file. A repeat redacts
-    # only refusals, and the index clears its copies of those as it reads the log.
-    if not (entry.get("confirmed") and entry.get("login")):
+    # as it likes, so its repeat must not write that file. A repeat redacts only refusals, and the
+    # index clears its copies of those as it reads the log.
+    is_repeat_by_account = entry.get("confirmed") and entry.get("login")
+    if not is_repeat_by_account:
         store.other_files[ERASURE_UNFINISHED] = b""
     network, payload = store.network, entry["payload"]
     if entry["action"] == "erase_agent":
@@ -207,9 +201,7 @@ def _redact(store: Store, entry: Entry) -> list[Entry]:
         owner = network.agents[key].get("owner")
         # An account's refused requests may hold its agent's words without naming that agent.
         naming = "" if owner else key
-        after = (
-            _last_erasure(store, payload) if entry.get("confirmed") and entry.get("login") else 0
-        )
+        after = _last_erasure(store, payload) if is_repeat_by_account else 0
         return store.log.redact(lambda each: moderation.is_by(each, key, owner), naming, after)
     if meant := next(store.log.history(seq=payload["seq"]), None):
         moderation.remove_words_of_entry(network, meant)
@@ -265,6 +257,42 @@ def _remove_rejected_deltas(folder: Path, agents: set[str]) -> None:
         if not agents.isdisjoint(re.findall(r"[\w.-]+", text.lower())):
             Path(f"{path}.reason.txt").unlink(missing_ok=True)
             path.unlink()
+
+
+# Checking that a state and its local hub belong together
+
+
+def _has_had_local_hub(instance: Instance, network: Network) -> bool:
+    """Says whether the state was made on a local hub, even if the hub's file has gone."""
+    from rappterbook.adapters.local import Recorded
+
+    if instance.settings["repository"]:
+        return False
+    newest = network.posts[-1] if len(network.posts) else {}
+    is_local_post = "digest" in newest and not newest.get("url")
+    return is_local_post or bool(Recorded.read(instance.state).requests)
+
+
+def check_hub(instance: Instance) -> None:
+    """Raises if a local network's hub is missing, empty, or older than its state."""
+    from rappterbook.adapters.local import LocalHub, Recorded
+
+    if instance.is_local:
+        LocalHub(instance.local_hub, instance.state)
+    elif not instance.repository and any(recorded := Recorded.read(instance.state)):
+        with instance.read() as store:
+            if _has_had_local_hub(instance, store.network):
+                recorded.check_none(instance.local_hub, "missing")
+
+
+def check_has_no_posts(instance: Instance) -> None:
+    """Refuses to give a state with posts a new local hub, whose first run would drop them all."""
+    check_hub(instance)
+    if (instance.state / "posted_log.json").exists():
+        with instance.open() as store:
+            if len(store.network.posts):
+                reason = f"{instance.state} lists the posts of another hub."
+                raise InvalidState(reason, "Give a local instance a folder of its own.")
 
 
 # Repairing
@@ -378,39 +406,6 @@ def _post_defaults(row: Json, position: object, ts: str) -> Json:
     return post | {"created_at": created, "ref": ref}
 
 
-def has_had_local_hub(instance: Instance, network: Network) -> bool:
-    """Says whether the state was made on a local hub, even if the hub's file has gone."""
-    from rappterbook.adapters.local import Recorded
-
-    if instance.settings["repository"]:
-        return False
-    newest = network.posts[-1] if len(network.posts) else {}
-    is_local_post = "digest" in newest and not newest.get("url")
-    return is_local_post or bool(Recorded.read(instance.state).requests)
-
-
-def check_hub(instance: Instance) -> None:
-    """Raises if a local network's hub is missing, empty, or older than its state."""
-    from rappterbook.adapters.local import LocalHub, Recorded
-
-    if instance.is_local:
-        LocalHub(instance.local_hub, instance.state)
-    elif not instance.repository and any(recorded := Recorded.read(instance.state)):
-        with instance.read() as store:
-            if has_had_local_hub(instance, store.network):
-                recorded.check_none(instance.local_hub, "missing")
-
-
-def check_has_no_posts(instance: Instance) -> None:
-    """Refuses to give a state with posts a new local hub, whose first run would drop them all."""
-    check_hub(instance)
-    if (instance.state / "posted_log.json").exists():
-        with instance.open() as store:
-            if len(store.network.posts):
-                reason = f"{instance.state} lists the posts of another hub."
-                raise InvalidState(reason, "Give a local instance a folder of its own.")
-
-
 def _accept_loss(instance: Instance, store: Store) -> list[str]:
     """Reconciles a local hub and its state after one was replaced by an older copy.
 
@@ -418,7 +413,7 @@ def _accept_loss(instance: Instance, store: Store) -> list[str]:
     """
     from rappterbook.adapters.local import LocalHub
 
-    if not (instance.is_local or has_had_local_hub(instance, store.network)):
+    if not (instance.is_local or _has_had_local_hub(instance, store.network)):
         return []
     hub = LocalHub(instance.private_file(instance.local_hub.name), instance.state, accept_loss=True)
     mended = []
@@ -431,18 +426,11 @@ def _accept_loss(instance: Instance, store: Store) -> list[str]:
         mended.append(f"the state goes on without {len(unlogged)} requests that had been applied")
     open_tasks = tasks.table(store.network).where(status=tasks.OPEN)
     if lost := [task["number"] for _, task in open_tasks if not hub.thread(task["number"])]:
-        _cancel_tasks(store, lost)
+        rules = Rules(store.network, store.ledger, Policy(), store.now)
+        for number in lost:  # This tells their holders, and those who wait for them.
+            store.record(rules.decide_as_operator("cancel_task", number=number), rules.ts)
         mended.append(f"{len(lost)} open tasks, whose threads are lost, are cancelled")
     return mended
-
-
-def _cancel_tasks(store: Store, numbers: Iterable[int]) -> None:
-    """Cancels tasks as the operator, which tells their holders and those who wait for them."""
-    rules = Rules(store.network, store.ledger, Policy(), store.now)
-    for number in numbers:
-        payload = {"number": number}
-        delta: Delta = {"action": "cancel_task", "timestamp": rules.ts, "payload": payload}
-        store.record(rules.decide(delta), rules.ts)
 
 
 def pruned_early(store: Store) -> list[Poke]:
@@ -499,21 +487,17 @@ def transfer(instance: Instance, agent_id: str, login: str, account: int | None 
         raise InvalidInput(f"{quoted(login)} is not a GitHub login.")
     actions.check_text({"login": login.lower()})
     account = account or _account_of(login)
-    payload: Json = {
-        "target_agent": actions.agent_name(agent_id),
-        "login": login,
-        "account": account,
-    }
+    name = actions.agent_name(agent_id)
     with changing(instance) as store:
         rules = Rules(store.network, store.ledger, Policy(), store.now)
-        entry = rules.decide(
-            {"action": "transfer_agent", "timestamp": rules.ts, "payload": payload}
+        entry = rules.decide_as_operator(
+            "transfer_agent", target_agent=name, login=login, account=account
         )
         if entry["outcome"] == "refused":
             raise Refusal(entry["code"], entry["reason"], entry["hint"])
         if "confirmed" not in entry:
             store.record(entry, rules.ts)
-        key = store.network.agents.find(payload["target_agent"])
+        key = store.network.agents.find(name)
     return {"agent_id": key, "owner": account, "owner_login": login.lower()}
 
 

@@ -288,8 +288,7 @@ def _has_redacted_since(instance: Instance, seq: int) -> bool:
     """Says whether an erasure or a redaction has removed text since log entry `seq`."""
     with instance.read() as store:
         later = takewhile(lambda entry: entry["seq"] > seq, store.log.history())
-        applied = (rules.applied_action(entry) for entry in later if not entry.get("confirmed"))
-        return any(action and action.redacts for action in applied)
+        return any(rules.redacts(entry) and not entry.get("confirmed") for entry in later)
 
 
 def _check_replaceable(out: Path) -> None:

@@ -496,7 +496,7 @@ class Live(Source):
             self.was_complete = sync.progress(opened.index).complete
             return work(Snapshot(opened).views)
 
-        return sync.search(self._current(), run) if searching else sync.read(self._current(), run)
+        return sync.read(self._current(), run, searching=searching)
 
     def _current(self) -> Instance:
         """Returns the instance with its settings read afresh, since a client may live for days."""
@@ -571,7 +571,8 @@ class Live(Source):
         return self._read(page)
 
     def posts_by(self, listing: Listing, page: int) -> Json | None:
-        found: Json | None = json.loads(self._read(lambda v: v.listing(listing, page)) or "null")
+        listed = self._read(lambda views: views.listings.page(listing, page))
+        found: Json | None = json.loads(listed or "null")
         return found
 
     def ready_tasks(self, choose: Callable[[Iterator[Task]], _T]) -> _T:
@@ -579,6 +580,8 @@ class Live(Source):
             return choose(tasks.listed(store.network, ("ready",), instant()))
 
     def search(self, wanted: Wanted) -> tuple[list[Json], bool]:
+        terms = search.terms(wanted.query)
+
         def hits(views: Views) -> Iterator[Json]:
             for thread, key in views.index.search(wanted.query):
                 if thread is not None:
@@ -586,17 +589,14 @@ class Live(Source):
                     is_post = MessageKey(key).is_post
                     message = post if is_post else views.index.comment(thread, key)
                     texts = search.folded(post["title"]), search.folded(text := message["body"])
-                    if message["artifacts"] and not search.holds(
-                        *texts, search.terms(wanted.query)
-                    ):
+                    if message["artifacts"] and not search.holds(*texts, terms):
                         text = posts.searchable(message)
                     yield _post_hit(post, message) | {"text": text}
                 elif agent := views.network.agents.find(key):
                     yield _agent_hit(agent, views.network.agents[agent])
 
-        return self._read(
-            lambda views: wanted.first(hits(views)), searching=True
-        ), self.was_complete
+        found = self._read(lambda views: wanted.first(hits(views)), searching=True)
+        return found, self.was_complete
 
     def find(self, ref: str) -> Json | None:
         def row(views: Views) -> Json | None:
@@ -767,8 +767,7 @@ def hub_thread(hub: Hub, number: int, rules: Rules | None) -> posts.Thread | Non
     """
     row = (rules.network.post_or_original(number) if rules else None) or {}
     thread = hub.thread(row.get("number", number))
-    numbers = filter(None, (MessageKey(key).post_number for key in row.get("doubles", ())))
-    doubles = filter(None, map(hub.thread, islice(numbers, MOST_DOUBLES)))
+    doubles = filter(None, map(hub.thread, islice(posts.doubles_of(row), MOST_DOUBLES)))
     return posts.without_doubles(thread, list(doubles), row) if thread else None
 
 

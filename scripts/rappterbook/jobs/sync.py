@@ -49,7 +49,6 @@ from rappterbook.core.records import (
     EVERYTHING,
     Decision,
     DecisionKey,
-    Delta,
     Entry,
     MessageKey,
     Poke,
@@ -375,18 +374,20 @@ class Filing:
                 self._add_poke_cursor(entry)
                 poked.add(entry["payload"]["target_agent"])
             if _gives_items(entry, head):
-                self._index.put_entry(entry, _is_routine(entry), is_moderation(entry))
-                self._entry(entry)
+                self._keep(entry)
             subjects |= _subjects_of(entry)
         self._index.touch(subjects)
         self._file_again(self._outdated_by(subjects) | set(map(FilingKey.pokes, poked)))
 
+    def _keep(self, entry: Entry) -> None:
+        """Stores the index's copy of an action's entry, and files it."""
+        self._index.put_entry(entry, _is_routine(entry), is_moderation(entry))
+        self._entry(entry)
+
     def _redact(self, seqs: Iterable[int]) -> None:
         """Takes the text out of the index's copies of these entries, as the log has done."""
         for seq in filter(self._index.has_entry, seqs):
-            entry: Entry = without_text(self._index.entry(seq))
-            self._index.put_entry(entry, _is_routine(entry), is_moderation(entry))
-            self._entry(entry)
+            self._keep(without_text(self._index.entry(seq)))
 
     def _add_message_cursors(self, entry: Entry) -> None:
         places = enumerate(entry["messages"])
@@ -675,10 +676,6 @@ def _when_current(
 
 
 # Search. Its tables are brought up to date by a search, so that no other command pays for them.
-
-
-def search(instance: Instance, work: Callable[[OpenInstance], _T]) -> _T:
-    return read(instance, work, searching=True)
 
 
 def _is_search_behind(index: Index) -> bool:
@@ -1029,7 +1026,7 @@ class _Recorder:
             self._store.record(entry, self._ts)
 
     def _is_recent(self, created_at: str) -> bool:
-        return parse_time(self._ts) - parse_time(created_at) <= DORMANT_AFTER
+        return self._moment - parse_time(created_at) <= DORMANT_AFTER
 
     def remove(self, number: int) -> None:
         """Removes the row of a post that is not shown any more."""
@@ -1046,9 +1043,7 @@ class _Recorder:
         task = tasks.table(self._network).get(str(number))
         if task and task["status"] in tasks.OPEN:
             rules = Rules(self._network, self._store.ledger, self._policy, self._moment)
-            payload = {"number": number}
-            delta: Delta = {"action": "cancel_task", "timestamp": self._ts, "payload": payload}
-            self._store.record(rules.decide(delta), self._ts)
+            self._store.record(rules.decide_as_operator("cancel_task", number=number), self._ts)
 
 
 # Trending

@@ -1437,7 +1437,7 @@ def act_locally(instance: Instance, hub: Hub, title: str, body: str) -> Json:
             reason = f"The log has a request {request.number} already, so the hub is behind it."
             raise InvalidState(reason, "Nothing was changed. `rappterbook repair` goes on.")
         entry = opened.outcomes(hub.name, [request.number])[request.number]
-        redacts = apply.redacts(entry)
+        redacts = rules.redacts(entry)
         with _finishing(must_succeed=redacts):
             opened.journal.recover()
             apply.finish_erasure(instance, opened)

@@ -27,6 +27,7 @@ from typing import Any, ClassVar, NamedTuple, TypeVar, cast
 from urllib.parse import parse_qsl
 
 from rappterbook.adapters.index import (
+    EXCERPT_SIZE,
     CardRow,
     Index,
     ListedThread,
@@ -63,7 +64,6 @@ CARDS_IN_A_PART = 1000
 # tasks that need a person, FIRST_HELD held ones, and FIRST_OF_A_STATUS of each other status.
 WHOLE_BOARD, FIRST_NEEDS, FIRST_HELD, FIRST_OF_A_STATUS = 200, 50, 100, 20
 LINKED_TASKS = 50
-EXCERPT_SIZE = 180
 EXCERPT_IN_A_ROW = 80  # A row of a list on the page has room for about this many characters.
 THREADS_ON_A_SHELF = 1000  # core/search.py says what a shelf is.
 AGENTS_ON_A_SHELF = 4800
@@ -375,12 +375,12 @@ class Agents(Part):
             "comment_count": written.comments,
         }
 
-    def _message_count(self, name: str) -> int:
+    def message_count(self, name: str) -> int:
         return sum(self.authors.get(name, ()))
 
     @cached_property
     def _busiest_first(self) -> list[str]:
-        return sorted(self.shown, key=lambda name: (-self._message_count(name), name))
+        return sorted(self.shown, key=lambda name: (-self.message_count(name), name))
 
     @routes.add("agents")
     def _all(self) -> Json:
@@ -437,8 +437,7 @@ class Directory(Part):
             return sorted(agents, key=lambda each: _text(each.record, "joined"))[::-1]
         # Ties stay in slot order, so that a page of agents who have written nothing needs only a
         # few of the index/people/ files.
-        authors = self.views.agents.authors
-        return sorted(agents, key=lambda each: -sum(authors.get(each.name, ())))
+        return sorted(agents, key=lambda each: -self.views.agents.message_count(each.name))
 
     @routes.add("page/agents/{order}", each=lambda _: [("active",), ("new",)])
     def _order(self, order: str) -> Json | None:
@@ -910,8 +909,8 @@ class Dealings(Part):
 # Inboxes
 
 
-class _Ends(NamedTuple):
-    """The cursor of an inbox's newest item, and the path of its second page, if it has one."""
+class _FirstPage(NamedTuple):
+    """What an inbox's first page says of its newest item's cursor, and of the next page's path."""
 
     cursor: str
     next: str | None
@@ -927,7 +926,7 @@ class Inboxes(Part):
         self._agents, self._mail = views.agents, views.mail
         # A build makes every first page before the head/ files and the older pages. These two
         # caches keep what those later files need, so that no page is worked out twice.
-        self._ends: dict[str, _Ends] = {}
+        self._first_pages: dict[str, _FirstPage] = {}
         self._page = lru_cache(1)(self._make_page)
 
     def _make_page(self, name: str, token: str) -> Json | None:
@@ -944,21 +943,21 @@ class Inboxes(Part):
     @routes.add("inbox/{name}", each=_each, fingerprint=_fingerprint)
     def _first_page(self, name: str) -> Json | None:
         if page := self._page(name, ""):
-            self._ends[name] = _Ends(page["cursor"], page["next"])
+            self._first_pages[name] = _FirstPage(page["cursor"], page["next"])
         return page
 
     @routes.add("head/{name}", each=_each, fingerprint=_fingerprint)
     def _head(self, name: str) -> Json | None:
-        if name in self._ends:
-            return {"cursor": self._ends[name].cursor}
+        if name in self._first_pages:
+            return {"cursor": self._first_pages[name].cursor}
         key = self._agents.key(name)
         return {"cursor": self._mail.head(key)} if key else None
 
     def _each_older_page(self) -> Iterator[Values]:
         """Follows each inbox's pages as a reader would, since each names the one after it."""
         for name in self._agents.registered:
-            ends = self._ends.get(name)
-            path = ends.next if ends else self._path_after(f"api/inbox/{name}.json", name, "")
+            first = self._first_pages.get(name)
+            path = first.next if first else self._path_after(f"api/inbox/{name}.json", name, "")
             while path:
                 token = path.rpartition("/")[2].removesuffix(".json")
                 yield name, token
@@ -1099,10 +1098,8 @@ class Tasks(Part):
         return self._board.needing()
 
     def _comment(self, number: int, key: str) -> Comment | None:
-        post = self.index.post(number)
-        return (
-            next((each for each in post["comments"] if each["id"] == key), None) if post else None
-        )
+        comments = post["comments"] if (post := self.index.post(number)) else ()
+        return next((each for each in comments if each["id"] == key), None)
 
     def _need(self, task: Task) -> Json:
         """Returns the `need` field of a task's card, or {} if the task needs no person."""
@@ -1632,7 +1629,3 @@ class Views:
             "authors": [self.agents.byline(name) for name in dict.fromkeys(authors) if name],
             "channels": [slug for slug in dict.fromkeys(channels) if self.channels.has(slug)],
         }
-
-    def listing(self, listing: Listing, page: int) -> bytes | None:
-        """One page of any listing, even of one that has no file on the site."""
-        return self.listings.page(listing, page)
