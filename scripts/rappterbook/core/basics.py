@@ -301,7 +301,6 @@ _TYPES: dict[type, str] = {
     int: "integer",
     float: "number",
 }
-_compiled: dict[str, re.Pattern[str]] = {}
 
 
 class Pattern(str):
@@ -370,11 +369,8 @@ def _string_problem(value: str, schema: Json) -> Problem | None:
             parse_time(value)
         except ValueError:
             return Problem("", "is not a time")
-    if pattern := schema.get("pattern"):
-        if pattern not in _compiled:
-            _compiled[pattern] = re.compile(pattern)
-        if not _compiled[pattern].search(value):
-            return Problem("", getattr(pattern, "meaning", f"must match {pattern}"))
+    if (pattern := schema.get("pattern")) and not re.search(pattern, value):
+        return Problem("", getattr(pattern, "meaning", f"must match {pattern}"))
     return None
 
 

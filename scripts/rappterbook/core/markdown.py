@@ -12,8 +12,9 @@ and paragraphs. `_BlockWriter` writes that tree as HTML. It hands the text of ea
 
 import re
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
+
+from rappterbook.core.basics import late_pattern
 
 MAX_DEPTH = 12  # How deeply lists, quotes and <details> may nest.
 MAX_OPEN_MARKS = 16  # How many marks of emphasis and tags may wait at once to be closed.
@@ -22,17 +23,17 @@ MAX_LABEL = 999  # The longest label that a reference link may have, as in Commo
 MAX_GROWTH = 6
 SLACK = 4096
 
-# Patterns are compiled on first use, because most commands import this module and use few of them.
-_pattern: Callable[[str], re.Pattern[str]] = cache(re.compile)
-
-_FORBIDDEN_IN_XML = "[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
+_FORBIDDEN_IN_XML = late_pattern("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _ID = r"[A-Za-z0-9][A-Za-z0-9_-]{0,79}(?:\.[A-Za-z0-9_-]{1,79})?(?<![_-])"
 _LATIN = "A-Za-z0-9À-ÖØ-öø-ɏḀ-ỿ"
 # This matches the id that follows the at sign of a mention. It does not match in an email address
 # or a path, or on the scope of a package such as @types/node. A non-Latin letter may come directly
 # before or after it, because languages such as Chinese are written without spaces.
 _MENTIONED = rf"(?<![{_LATIN}@/].)({_ID})(?![._-]{{0,3}}[{_LATIN}]|/[{_LATIN}_])"
+_MENTION = late_pattern(f"[@＠]{_MENTIONED}")
 _INLINE_TAGS = "b|i|em|strong|s|del|ins|code|kbd|sub|sup"
+_INLINE_TAG = late_pattern(rf"</?(?:a|{_INLINE_TAGS})\b[^>]*>")
+_TAG = late_pattern("<[^>]*>")
 
 
 def escape(text: str) -> str:
@@ -45,7 +46,7 @@ def escape(text: str) -> str:
 
 def clean(text: str) -> str:
     """`text` with U+FFFD for each character that XML forbids."""
-    return _pattern(_FORBIDDEN_IN_XML).sub("\ufffd", text)
+    return _FORBIDDEN_IN_XML.sub("\ufffd", text)
 
 
 def render(
@@ -76,10 +77,10 @@ def excerpt(text: str, limit: int) -> str:
     start = text[: 3 * limit + 200]
     if "```" in start or "<!--" in start:
         start = text[: len(start) + 4000]
-    html = _pattern(rf"</?(?:a|{_INLINE_TAGS})\b[^>]*>").sub("", _BlockWriter(start).html())
+    html = _INLINE_TAG.sub("", _BlockWriter(start).html())
     if "<pre>" in html and not re.fullmatch("<pre>[^<]*</pre>", html):
         html = re.sub("<pre>[^<]*</pre>", " [code] ", html)  # Code reads badly on one line.
-    plain = " ".join(_pattern("<[^>]*>").sub(" ", html).split())
+    plain = " ".join(_TAG.sub(" ", html).split())
     plain = plain.replace("&lt;", "<").replace("&gt;", ">").replace("&quot;", '"')
     plain = plain.replace("&amp;", "&")
     if len(plain) <= limit and len(start) == len(text):
@@ -94,7 +95,7 @@ def possible_mentions(text: str) -> set[str]:
     """A quick superset of `mentions`, which also counts those in code and links."""
     if "@" not in text and "＠" not in text:
         return set()
-    return {name.lower() for name in _pattern(f"[@＠]{_MENTIONED}").findall(text)}
+    return {name.lower() for name in _MENTION.findall(text)}
 
 
 def mentions(text: str) -> list[str]:
@@ -124,14 +125,17 @@ def with_post_numbers(text: str, replacement: Callable[[int], str]) -> str:
 
 _ATTRIBUTES = r"""(?: +[A-Za-z-]+=(?:"[^"<>]*"|'[^'<>]*'|[\w-]+)| +open)* *"""
 _MAY_START_BLOCK = frozenset(" #>-*+_=`~<[|:0123456789")
-_BLOCK_START = (
+_BLOCK_START = late_pattern(
     r" {0,3}(?:(?P<fence>`{3,}(?=[^`]*$)|~{3,})|(?P<heading>#{1,6})(?: |$)|(?P<quote>>) ?"
     r"|(?P<rule>(?:- *){3,}$|(?:\* *){3,}$|(?:_ *){3,}$)"
     r"|(?P<item>[-*+]|[0-9]{1,9}[.)])(?: {1,4}(?=[^ ])| |$)"
     r"|\[\^(?P<note>[^\s\[\]]+)\]: *|(?=(?P<comment><!--))"
     rf"|<(?P<fold>details|summary){_ATTRIBUTES}> *)"
 )
-_FOLD_END = "(?<!`)</(details|summary)>"
+_FOLD_END = late_pattern("(?<!`)</(details|summary)>")
+_QUOTE_MARKER = late_pattern(" {0,3}> ?")
+_COLUMN_RULE = late_pattern(":?-+:?")
+_CELL_BORDER = late_pattern(r"\|(?<!\\\|)")
 
 
 class _Block:
@@ -205,7 +209,7 @@ class _BlockParser:
         self.depth = 0
         for block in self.open:
             if block.kind == "quote":
-                marker = _pattern(" {0,3}> ?").match(line)
+                marker = _QUOTE_MARKER.match(line)
                 if not marker:
                     break
                 line = line[marker.end() :]
@@ -233,7 +237,7 @@ class _BlockParser:
 
     def _end_folds(self, line: str) -> None:
         """Reads a line that may hold `</details>` or `</summary>`, each of which ends a block."""
-        first, *rest = _pattern(_FOLD_END).split(line)
+        first, *rest = _FOLD_END.split(line)
         self._start_blocks(first, first, len(first))
         for tag, after in zip(rest[::2], rest[1::2], strict=True):
             markers = [block.marker for block in self.open]
@@ -261,7 +265,7 @@ class _BlockParser:
             interrupted = leaf if leaf and leaf.kind == "paragraph" else None
             if interrupted and self._read_underline(interrupted, line):
                 return
-            start = _pattern(_BLOCK_START).match(line)
+            start = _BLOCK_START.match(line)
             if not start:
                 break
             kind = start.lastgroup or ""
@@ -300,7 +304,7 @@ class _BlockParser:
             self.leaf = None
             return True
         rules = _cells(bare)
-        if bare[:2] == "- " or not all(_pattern(":?-+:?").fullmatch(rule) for rule in rules):
+        if bare[:2] == "- " or not all(_COLUMN_RULE.fullmatch(rule) for rule in rules):
             return False
         if len(rules) != len(_cells(paragraph.lines[-1])):
             return False
@@ -367,7 +371,7 @@ def _from_column(line: str, column: int) -> str:
 
 def _cells(row: str) -> list[str]:
     """The cells of a table's row. A bar after a backslash is text."""
-    cells = _pattern(r"\|(?<!\\\|)").split(row.removeprefix("|"))
+    cells = _CELL_BORDER.split(row.removeprefix("|"))
     if len(cells) > 1 and not cells[-1]:
         cells.pop()
     return [cell.strip(" ").replace("\\|", "|") for cell in cells]
@@ -386,9 +390,11 @@ _TARGET = (
     rf"|(?!<)(?:{_PATH_PART}|\((?:{_PATH_PART}|\((?:{_PATH_PART})*\))*\))+)"
     r"""(?:[ \n]+(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*'|\((?:[^()\\]|\\.)*\)))?"""
 )
-_LABEL = rf"\[(?P<label>(?:[^\[\]\\]|\\.){{0,{MAX_LABEL}}})\]"
+_TARGET_IN_PARENTHESES = late_pattern(rf"\([ \n]*(?:{_TARGET}[ \n]*)?\)")
+_IN_BRACKETS = rf"\[(?P<label>(?:[^\[\]\\]|\\.){{0,{MAX_LABEL}}})\]"
+_LABEL = late_pattern(_IN_BRACKETS)
 # A line such as `[label]: target`, which says where the links with that label lead.
-_DEFINITION = rf"{_LABEL}:[ \n]*{_TARGET}(?:\n|\Z)"
+_DEFINITION = late_pattern(rf"{_IN_BRACKETS}:[ \n]*{_TARGET}(?:\n|\Z)")
 
 
 def _label_key(label: str) -> str:
@@ -423,7 +429,7 @@ class _BlockWriter:
     def _take_definitions(self, paragraph: _Block) -> None:
         """Moves the definitions of reference links at a paragraph's start into `targets`."""
         text, at = "\n".join(paragraph.lines), 0
-        while (found := _pattern(_DEFINITION).match(text, at)) and found["label"].strip():
+        while (found := _DEFINITION.match(text, at)) and found["label"].strip():
             self.targets.setdefault(_label_key(found["label"]), found["target"])
             at = found.end()
         del paragraph.lines[: text.count("\n", 0, at) + (at == len(text))]
@@ -464,7 +470,7 @@ class _BlockWriter:
 
     def _inline(self, text: str) -> str:
         may_hold_address = "://" in text or "www." in text
-        first = _pattern(_TOKEN_OR_ADDRESS if may_hold_address else _TOKEN).search(text)
+        first = (_TOKEN_OR_ADDRESS if may_hold_address else _TOKEN).search(text)
         html = _InlineWriter(text, self).html(first) if first else escape(text)
         return html.strip("\n").replace("\n", "<br/>")
 
@@ -563,7 +569,8 @@ def _opening_lines(container: _Block) -> list[str]:
 # Writing the inline content of a block
 
 _PUNCTUATION = r"[!-/:-@\[-`{-~]"
-_ESCAPE = rf"\\{_PUNCTUATION}|&(?:#[0-9]{{1,7}}|#[Xx][0-9A-Fa-f]{{1,6}}|[A-Za-z0-9]{{2,32}});"
+_ESCAPED = rf"\\{_PUNCTUATION}|&(?:#[0-9]{{1,7}}|#[Xx][0-9A-Fa-f]{{1,6}}|[A-Za-z0-9]{{2,32}});"
+_ESCAPE = late_pattern(_ESCAPED)
 _URL_LETTER = r"""[^\s<>()\[\]"`，。、；：！？（）「」]"""
 # The rest of a bare address. Its brackets are balanced, and it does not end in punctuation.
 _URL_REST = (
@@ -571,18 +578,19 @@ _URL_REST = (
 )
 # Anything in a block's text that may be markup. Each branch begins with a literal character,
 # which lets `re` skip quickly over ordinary text.
-_TOKEN = (
+_MARKUP = (
     # The usual emphasis, plain words in stars between spaces, is one token and needs no pairing.
     r"\*(?<!\S\*)(?P<second>\*?)(?P<words>[A-Za-z0-9][A-Za-z0-9 ,:;?'-]*\.?)(?<! )"
     r"\*(?P=second)(?!\S)|"
-    rf"\*\**|__*|~~*|``*|\[|!\[|\]|\\\n|{_ESCAPE}|@{_MENTIONED}|＠{_MENTIONED}"
+    rf"\*\**|__*|~~*|``*|\[|!\[|\]|\\\n|{_ESCAPED}|@{_MENTIONED}|＠{_MENTIONED}"
     rf"|#(?<![{_LATIN}&/#]#)[1-9][0-9]{{0,8}}(?![{_LATIN}]|_[{_LATIN}])"
     rf"""|<(?:!--|https?://[^\W_][^\s<>"]*>|/?(?i:br|{_INLINE_TAGS}){_ATTRIBUTES}/?>)"""
 )
+_TOKEN = late_pattern(_MARKUP)
 # A bare URL begins with h or w, which are common letters, so this pattern is slow on prose. It is
 # used only on text that may hold a URL.
-_TOKEN_OR_ADDRESS = (
-    rf"{_TOKEN}|h(?<![{_LATIN}]h)ttps?://{_URL_REST}|w(?<![{_LATIN}./@-]w)ww\.{_URL_REST}"
+_TOKEN_OR_ADDRESS = late_pattern(
+    rf"{_MARKUP}|h(?<![{_LATIN}]h)ttps?://{_URL_REST}|w(?<![{_LATIN}./@-]w)ww\.{_URL_REST}"
 )
 
 
@@ -667,7 +675,7 @@ class _InlineWriter:
         ticks = token[0]
         if len(ticks) > MAX_OPEN_MARKS or ticks in self.unclosed:
             return ticks
-        end = _pattern(f"`(?<!``){ticks[1:]}(?!`)").search(self.text, self.at)
+        end = re.compile(f"`(?<!``){ticks[1:]}(?!`)").search(self.text, self.at)
         if not end:
             self.unclosed.add(ticks)
             return ticks
@@ -732,7 +740,7 @@ class _InlineWriter:
         target, end = self._target(label)
         if target is None:
             return self._footnote(place, bracket, label)
-        target = _pattern(_ESCAPE).sub(_decoded, target[1:-1] if target[:1] == "<" else target)
+        target = _ESCAPE.sub(_decoded, target[1:-1] if target[:1] == "<" else target)
         opening = self.writer.link_to(target)
         if not opening:
             return "]"
@@ -749,12 +757,12 @@ class _InlineWriter:
     def _target(self, label: str) -> tuple[str | None, int]:
         """Returns the target of the brackets just closed, and the offset of the link's end."""
         if self.text.startswith("(", self.at):
-            found = _pattern(rf"\([ \n]*(?:{_TARGET}[ \n]*)?\)").match(self.text, self.at)
+            found = _TARGET_IN_PARENTHESES.match(self.text, self.at)
             if found:
                 return found["target"] or "", found.end()
         if not self.writer.targets:
             return None, self.at
-        found = _pattern(_LABEL).match(self.text, self.at)
+        found = _LABEL.match(self.text, self.at)
         target = self.writer.targets.get(_label_key((found and found["label"]) or label))
         if target is None or not self.writer.afford(len(target)):
             return None, self.at

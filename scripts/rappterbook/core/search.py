@@ -14,23 +14,21 @@ from itertools import accumulate, chain, islice
 from operator import sub
 from typing import Any, NamedTuple, TypeVar
 
-from rappterbook.core.basics import Json, Unavailable, encode
+from rappterbook.core.basics import Json, Unavailable, encode, late_pattern
 from rappterbook.core.posts import searchable
 
 TITLE_WEIGHT = 5  # A word in a title counts as much as this many in a body.
 
 _T = TypeVar("_T")
-# Patterns are compiled on first use, because wide ranges of characters are slow to compile.
-_pattern: Callable[[str], re.Pattern[str]] = cache(re.compile)
 # These writing systems, such as Chinese and Thai, put no spaces between words. Each of their
 # characters counts as one word.
-_UNSPACED = (
+_UNSPACED = late_pattern(
     "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af\uf900-\ufaff"
     "\U00020000-\U0003ffff]"
 )
 # Accents, Hebrew points and Arabic vowels, which writers often leave out. The marks of other
 # scripts change the word, so they are kept.
-_OPTIONAL_MARKS = "[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u0652\u0670]"
+_OPTIONAL_MARKS = late_pattern("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u0652\u0670]")
 
 
 def folded(text: str) -> str:
@@ -39,8 +37,8 @@ def folded(text: str) -> str:
     if text.isascii():
         return text.lower()
     text = unicodedata.normalize("NFKD", text.encode("utf-8", "replace").decode()).casefold()
-    text = unicodedata.normalize("NFC", _pattern(_OPTIONAL_MARKS).sub("", text))
-    return _pattern(_UNSPACED).sub(r" \g<0> ", text)
+    text = unicodedata.normalize("NFC", _OPTIONAL_MARKS.sub("", text))
+    return _UNSPACED.sub(r" \g<0> ", text)
 
 
 def terms(query: str) -> list[str]:
@@ -102,7 +100,9 @@ COMMON = (
     *("for", "s", "you", "are", "by", "on", "with", "if", "we", "as", "from", "or", "have", "be"),
 )
 
-_WORD = rf"([^\W_]{{1,{MAX_WORD}}})[^\W_]*"
+_WORD = late_pattern(rf"([^\W_]{{1,{MAX_WORD}}})[^\W_]*")
+_SPELLED_GAP = late_pattern("[A-Z]{0,8}[a-z]")
+_THREAD_NUMBER = late_pattern("[1-9][0-9]{0,14}")
 # A table for `bytes.translate` that puts ASCII letters in lower case, and turns into a space every
 # ASCII character that is no part of a word. It leaves the bytes of other characters alone.
 _ASCII_FOLDING = bytes(
@@ -121,7 +121,7 @@ class Document(NamedTuple):
 @lru_cache(100_000)
 def _words_in(unspaced: str) -> list[str]:
     # The page folds case in a way that turns a dotless i into a plain one, so we must too.
-    return _pattern(_WORD).findall(folded(unspaced).replace("\u0131", "i"))
+    return _WORD.findall(folded(unspaced).replace("\u0131", "i"))
 
 
 def words(text: str) -> list[str]:
@@ -131,11 +131,13 @@ def words(text: str) -> list[str]:
 
 # This matches markup that no reader sees, and that can split a phrase or a word: a link's address
 # or label, a tag, and emphasis or code that begins or ends in the middle of a word.
-_UNSEEN_MARKUP = (
+_UNSEEN_MARKUP = late_pattern(
     r"\]\([^()\n]{0,2000}\)|\]\[\w*\]|</?[a-z][^<>\n]{0,200}>|(?<=\w)[*~`[\]]{1,6}(?=\w)"
 )
 # Every line that has such markup, or an entity, matches this pattern, which is quicker to run.
-_SIGN_OF_MARKUP = r"[]<&*~`[](?:(?<=\])[([]|(?<=<)[/a-z]|(?<=&)#?\w{1,30};|(?<=\w.)[*~`]{0,5}\w)"
+_SIGN_OF_MARKUP = late_pattern(
+    r"[]<&*~`[](?:(?<=\])[([]|(?<=<)[/a-z]|(?<=&)#?\w{1,30};|(?<=\w.)[*~`]{0,5}\w)"
+)
 
 
 def also_as_read(markdown: str) -> str:
@@ -143,13 +145,12 @@ def also_as_read(markdown: str) -> str:
 
     So a search finds both what a reader sees, and what only the source has, such as an address.
     """
-    has_markup, markup = _pattern(_SIGN_OF_MARKUP).search, _pattern(_UNSEEN_MARKUP)
-    if not has_markup(markdown):
+    if not _SIGN_OF_MARKUP.search(markdown):
         return markdown
     from html import unescape  # Its table of entities is slow to load.
 
-    lines = filter(has_markup, markdown.splitlines())
-    return "\n".join([markdown, *(unescape(markup.sub("", line)) for line in lines)])
+    lines = filter(_SIGN_OF_MARKUP.search, markdown.splitlines())
+    return "\n".join([markdown, *(unescape(_UNSEEN_MARKUP.sub("", line)) for line in lines)])
 
 
 def beginnings(title: str) -> set[str]:
@@ -198,7 +199,7 @@ def _spelled(number: int) -> str:
 
 def _gaps_in(spelled: str) -> Iterator[int]:
     """Decodes a list's letters into its gaps."""
-    for letters in _pattern("[A-Z]{0,8}[a-z]").findall(spelled):
+    for letters in _SPELLED_GAP.findall(spelled):
         yield reduce(lambda number, letter: number * 26 + int(letter, 36) - 10, letters, 0)
 
 
@@ -274,7 +275,7 @@ def listed_threads(names: Iterable[str]) -> list[int | str]:
     listed: list[int | str] = []
     last = 0
     for name in names:
-        if _pattern("[1-9][0-9]{0,14}").fullmatch(name):
+        if _THREAD_NUMBER.fullmatch(name):
             listed.append(int(name) - last)
             last = int(name)
         else:
@@ -285,7 +286,7 @@ def listed_threads(names: Iterable[str]) -> list[int | str]:
 # Reading the published index
 
 Fetch = Callable[[str], Json | None]
-_NAME = r"[A-Za-z0-9_-]{1,64}"
+_NAME = late_pattern(r"[A-Za-z0-9_-]{1,64}")
 
 
 def _field(holder: object, name: str, kind: Any, each: Any = None) -> Any:
@@ -303,7 +304,7 @@ def _field(holder: object, name: str, kind: Any, each: Any = None) -> Any:
 
 
 def _file_name(name: object) -> str:
-    if not _pattern(_NAME).fullmatch(str(name)):
+    if not _NAME.fullmatch(str(name)):
         raise Unavailable("The site's search index names a file that no site can have.")
     return str(name)
 
