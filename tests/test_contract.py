@@ -2594,7 +2594,7 @@ def lively(tmp_path_factory):
     folder = Folder(instance.root)
     folder.act("poke", "fern", {"target_agent": "zion-coder-01"})
     assert folder.act("poke", "fern", {"target_agent": "nobody"})["code"] == "unknown_agent"
-    apply.transfer(instance, "zion-coder-02", "octocat", 583231)
+    checks.transfer(instance, "zion-coder-02", "octocat", 583231)
     instance.hub.post(f"My key is {FAKE_TOKEN}", f"agent: fern\nchannel: code\n\n{FAKE_TOKEN}")
     tick.run(Instance(instance.root))
     return instance.root
@@ -2762,7 +2762,7 @@ class TestKitOnSoundInstances:
         )
         (tmp_path / "state").chmod(0o755)
         assert host.judge(built(tmp_path))["conforms"] is False
-        apply.repair(Instance(tmp_path))
+        checks.repair(Instance(tmp_path))
         assert having("failed", host.judge(built(tmp_path))) == {}
         assert having("failed", host.judge(built(tmp_path, shared_data / "discussions.json"))) == {}
 

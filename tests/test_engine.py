@@ -75,7 +75,7 @@ from rappterbook.core.basics import (
     parse_time,
 )
 from rappterbook.core.rules import ACTIONS
-from rappterbook.jobs import apply, checks, moving, setup, site, tick
+from rappterbook.jobs import apply, checks, setup, site, tick
 
 FENCE = "`" * 3
 BEAT = '{"action": "heartbeat", "payload": {"status_message": "here"}}'
@@ -296,7 +296,7 @@ class TestDeltas:
 
     def test_an_issue_delivered_twice_applies_once(self, net):
         net.register("fern", "moss")
-        apply.transfer(Instance(net.root), "fern", "fern", 7)
+        checks.transfer(Instance(net.root), "fern", "fern", 7)
         poke = {"action": "poke", "payload": {"target_agent": "moss"}}
         receive(net, poke)
         receive(net, poke)
@@ -942,7 +942,7 @@ class TestStore:
         net.write("agents.json", {"agents": {"fern": odd, "tidy[bot]": net.agents["fern"]}})
         with pytest.raises(InvalidState, match="repair"):
             net.process()
-        apply.repair(Instance(net.root))
+        checks.repair(Instance(net.root))
         fern = net.agents["fern"]
         assert (fern["bio"], fern["status"], fern["heartbeat_last"]) == (
             "",
@@ -1329,7 +1329,7 @@ class TestErasure:
             net.process()
         assert holding(net.root) == [".rappterbook/cache.sqlite"]
         assert "cut short" in ailments(net.root)[0]
-        apply.repair(Instance(net.root))
+        checks.repair(Instance(net.root))
         assert holding(net.root) == ailments(net.root) == [] and verified(net)
 
     @pytest.mark.parametrize(
@@ -1503,7 +1503,7 @@ class TestLocalData:
             lambda: Client(root, "fern").post("general", "New", "New."),
             lambda: Client(root).feed(),
             lambda: setup.open_local(root),
-            lambda: moving.backup(Instance(root), tmp_path / "backup.zip"),
+            lambda: setup.backup(Instance(root), tmp_path / "backup.zip"),
             *([lambda: fern.reply(1, "New."), fern.heartbeat] if harm == "older" else ()),
         ):
             with pytest.raises(InvalidState, match=said):
@@ -1511,7 +1511,7 @@ class TestLocalData:
         assert (local_net.files(), hub.exists() and hub.read_bytes()) == before
         assert said in ailments(root)[0] and "repair" in ailments(root)[0]
         assert "hub" in [failure["check"] for failure in checks.gate(Instance(root))["failures"]]
-        assert "goes on without" in apply.repair(Instance(root))["mended"][0]
+        assert "goes on without" in checks.repair(Instance(root))["mended"][0]
         fern = Client(root, "fern")
         assert fern.create_channel("new", "New", "New.")["issue"] == handled + 1
         assert (number := fern.post("new", "New", "New.")["number"]) == highest["highest"] + 1
@@ -1525,7 +1525,7 @@ class TestLocalData:
         older = copy_hub(local_net, tmp_path / "older")
         Client(local_net.root).erase("moss")
         shutil.copy(older, Instance(local_net.root).local_hub)
-        apply.repair(Instance(local_net.root))
+        checks.repair(Instance(local_net.root))
         assert holding(local_net.root) == []
 
     def test_advice_fits_a_network_that_git_does_not_track(self, local_net):
@@ -1543,7 +1543,7 @@ class TestLocalData:
         shutil.rmtree(local_net.state)
         shutil.copytree(tmp_path / "older", local_net.state)
         assert "lacks 1 applied requests, from 3 to 3" in ailments(local_net.root)[0]
-        apply.repair(Instance(local_net.root))
+        checks.repair(Instance(local_net.root))
         assert ailments(local_net.root) == []
 
     @integration
@@ -1655,7 +1655,7 @@ class TestLocalData:
         net.process(now() + timedelta(days=40))
         net.act("heartbeat", "fern")
         assert not pokes(net) and "pruned 3 pokes too early" in ailments(net.root)[0]
-        apply.repair(Instance(net.root))
+        checks.repair(Instance(net.root))
         assert (net.read("pokes.json")["pokes"], ailments(net.root)) == (before, []) and verified(
             net
         )

@@ -55,7 +55,7 @@ from rappterbook.adapters.instance import DEFAULT_LOCAL, SETTINGS, Instance, now
 from rappterbook.core import intake
 from rappterbook.core.basics import InvalidInput, InvalidState, RateLimited, Unavailable
 from rappterbook.core.posts import compose
-from rappterbook.jobs import apply, checks, founders, moving, setup, site, sync, tick
+from rappterbook.jobs import checks, founders, setup, site, sync, tick
 from rappterbook.jobs.tick import founders_are_due, run_as_workflow
 
 WORKFLOWS = ROOT / ".github" / "workflows"
@@ -2195,7 +2195,7 @@ class TestNotesOnWindows:
         (found,) = checks.doctor(Instance(tmp_path / "net"))
         assert "memory/con.md" in found["problem"] and "repair" in found["fix"]
         before = con.notes()["notes"]
-        apply.repair(Instance(tmp_path / "net"))
+        checks.repair(Instance(tmp_path / "net"))
         assert (con.notes()["notes"], list(memory.iterdir())) == (before, [memory / "_con.md"])
         assert "From before" in before and "zq-older" in before
 
@@ -3201,7 +3201,7 @@ class TestBackups:
 
     def test_none_is_written_into_the_state(self, local_net):
         with pytest.raises(InvalidInput, match="no folder that could hold it"):
-            moving.backup(Instance(local_net.root), local_net.state / "memory.zip")
+            setup.backup(Instance(local_net.root), local_net.state / "memory.zip")
 
     @integration
     def test_a_backup_under_twenty_writers_holds_all_that_was_acknowledged(
@@ -3229,7 +3229,7 @@ class TestBackups:
                 time.sleep(0.01)
             before = set(acknowledged)
             try:
-                moving.backup(Instance(root), tmp_path / "net.zip")
+                setup.backup(Instance(root), tmp_path / "net.zip")
             finally:
                 stop.set()
         assert [writer.result() for writer in writers] == [None] * 20
@@ -3271,43 +3271,43 @@ class TestBackups:
     def test_a_damaged_or_hostile_backup_is_refused(
         self, local_net, tmp_path, monkeypatch, damage, why
     ):
-        moving.backup(Instance(local_net.root), path := tmp_path / "net.zip")
+        setup.backup(Instance(local_net.root), path := tmp_path / "net.zip")
         damage(path)
-        monkeypatch.setattr(moving, "MAX_READ_BYTES", 500_000)
+        monkeypatch.setattr(setup, "MAX_READ_BYTES", 500_000)
         with pytest.raises(InvalidInput, match=why):
-            moving.restore(path, tmp_path / "new")
+            setup.restore(path, tmp_path / "new")
         assert sorted(each.name for each in tmp_path.iterdir()) == ["local", "net.zip"]
 
     def test_backup_and_restore_replace_nothing_else(self, local_net, net, tmp_path):
-        moving.backup(Instance(local_net.root), path := tmp_path / "net.zip")
+        setup.backup(Instance(local_net.root), path := tmp_path / "net.zip")
         for attempt, why in (
-            (lambda: moving.restore(path, local_net.root), "not empty"),
+            (lambda: setup.restore(path, local_net.root), "not empty"),
             (
-                lambda: moving.backup(Instance(local_net.root), Instance(local_net.root).local_hub),
+                lambda: setup.backup(Instance(local_net.root), Instance(local_net.root).local_hub),
                 "no backup",
             ),
-            (lambda: moving.backup(Instance(net.root), path), "no local network"),
+            (lambda: setup.backup(Instance(net.root), path), "no local network"),
         ):
             with pytest.raises(InvalidInput, match=why):
                 attempt()
         good, segment = path.read_bytes(), local_net.root / FIRST
         segment.write_bytes(segment.read_bytes().replace(b"Fern", b"Fen"))
         with pytest.raises(InvalidState, match="No backup was written"):
-            moving.backup(Instance(local_net.root), path)
+            setup.backup(Instance(local_net.root), path)
         assert path.read_bytes() == good
 
     def test_its_hint_makes_room_to_restore_over_a_network(self, local_net, tmp_path):
-        moving.backup(Instance(local_net.root), path := tmp_path / "backup.zip")
+        setup.backup(Instance(local_net.root), path := tmp_path / "backup.zip")
         with pytest.raises(InvalidInput) as caught:
-            moving.restore(path, local_net.root)
+            setup.restore(path, local_net.root)
         command, *folders = shlex.split(caught.value.hint.split("`")[1])
         shutil.move(*folders)
-        assert (command, moving.restore(path, local_net.root)["agents"]) == ("mv", 2)
+        assert (command, setup.restore(path, local_net.root)["agents"]) == ("mv", 2)
 
     def test_repair_cancels_the_open_tasks_of_a_lost_hub(self, local_net):
         instance, fern = Instance(local_net.root), Client(local_net.root, "fern")
         kept = fern.task_send("Kept", "Do it.")["number"]
-        moving.backup(instance, path := local_net.root.parent / "backup.zip")
+        setup.backup(instance, path := local_net.root.parent / "backup.zip")
         done, held = (fern.task_send(title, "Do it.")["number"] for title in ("Done", "Held"))
         fern.task_send("Waiting", "Do it.", after=[held])
         moss = Client(local_net.root, "moss")
@@ -3315,11 +3315,13 @@ class TestBackups:
         instance.local_hub.unlink()
         with zipfile.ZipFile(path) as archive:
             archive.extract(".rappterbook/hub.sqlite", local_net.root)
-        assert "whose threads are lost, are cancelled" in " ".join(apply.repair(instance)["mended"])
+        assert "whose threads are lost, are cancelled" in " ".join(
+            checks.repair(instance)["mended"]
+        )
         statuses = [task["status"] for task in local_net.read("tasks.json")["tasks"].values()]
         assert statuses == ["ready", "done", "cancelled", "cancelled"]
         assert Client(local_net.root, "moss").task_claim()["number"] == kept
-        assert apply.repair(instance) == {"mended": []} and verified(local_net)
+        assert checks.repair(instance) == {"mended": []} and verified(local_net)
 
 
 CAST = ["zion-a", "zion-b", "zion-c", "zion-d"]

@@ -64,6 +64,7 @@ from rappterbook.cli import ALL_VERBS
 from rappterbook.core import documents, inbox, intake, posts, tasks
 from rappterbook.core.records import DecisionKey
 from rappterbook.core.rules import Rules
+from rappterbook.core.secrets import fit_to_post
 from rappterbook.jobs import checks, setup, site, sources, sync, tick
 from rappterbook.sending import Messages
 from rappterbook.verbs import GROUPS
@@ -1971,7 +1972,7 @@ class TestWorker:
     @pytest.mark.parametrize("before_the_end", range(0, 45, 11))
     def test_a_cut_leaves_no_part_of_a_secret(self, before_the_end):
         printed = f"{'語' * 30_000} {FAKE_TOKEN} ".encode() + b"." * (1000 - before_the_end)
-        shown = worker.fit_to_post(printed, 1000)
+        shown = fit_to_post(printed, 1000, {})
         assert "a1B2" not in shown and len(shown.encode()) < 1100
 
     def test_a_bad_task_goes_behind_the_others_and_fails_at_its_limit(self, lead):

@@ -78,7 +78,6 @@ from rappterbook.sending import (
 
 # A task without `max_attempts` is failed by its holder once it has gone wrong so often.
 ATTEMPTS = 3
-FAILURE_BYTES = 2_000  # How much is posted of a failed command's output, or of an exception.
 
 
 # What writing returns. A class whose name starts with an underscore holds optional fields.
@@ -465,28 +464,9 @@ def _first_copy(number: int, rules: Rules | None) -> int:
 
 # Work that goes wrong. `holding` and the worker treat it alike.
 
-_TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\))")
-_NAMES_A_SECRET = re.compile(r"(?i)(?:^|_)(?:token|key|secret|password)$")
-_LEFT_OUT = "[The earlier output is left out.]\n\n"
-
-
-def fit_to_post(data: bytes | bytearray, room: int) -> str:
-    """Returns about the last `room` bytes of an output, without terminal codes or secrets."""
-    text = _TERMINAL_CODES.sub("", data.decode("utf-8-sig", "replace"))
-    for name, value in os.environ.items():  # The scan may not know these secrets' formats.
-        if _NAMES_A_SECRET.search(name) and len(value) >= 12:
-            text = text.replace(value, f"[{name} removed]")
-    lines = printable(re.sub("\r\n?", "\n", text), keep="\n\t").strip("\n").rstrip()
-    masked = secrets.mask_markdown(lines).encode()
-    if len(masked) <= room:
-        return masked.decode()
-    end = masked[-room:].decode(errors="ignore")
-    first_line, _, rest = end.partition("\n")
-    return _LEFT_OUT + secrets.mask_markdown(rest if len(first_line) < len(rest) else end)
-
 
 def failure_note(what: str, last_words: str) -> str:
-    """Returns the comment that reports a failure. `last_words` comes from `fit_to_post`.
+    """Returns the comment that reports a failure. `last_words` is from `secrets.fit_to_post`.
 
     Their last line comes first, because `status` shows only the start of the comment.
     """
@@ -831,7 +811,8 @@ class TaskVerbs(Verbs):
         if fault is not None:
             self._session.gone_wrong.add(number)
             said = f"{type(fault).__name__}: {fault}".removesuffix(": ").encode(errors="replace")
-            note = failure_note("The work raised an exception", fit_to_post(said, FAILURE_BYTES))
+            last_words = secrets.fit_to_post(said, secrets.FAILURE_BYTES, os.environ)
+            note = failure_note("The work raised an exception", last_words)
             end = self.task_fail if has_had_enough(task) else self.task_release
             with suppress(Refusal, NotFound):  # If the note is refused, we release without one.
                 end(number, body=note, lease=lease, request_id=f"holding/{number}/{lease}")

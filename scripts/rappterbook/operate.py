@@ -574,16 +574,16 @@ def _build(arguments: Arguments) -> Result:
 
 
 def _backup(arguments: Arguments) -> Result:
-    from rappterbook.jobs import moving
+    from rappterbook.jobs import setup
 
-    data = moving.backup(_instance(arguments), Path(arguments.file).expanduser())
+    data = setup.backup(_instance(arguments), Path(arguments.file).expanduser())
     return dict(data), f"Wrote the network in {data['instance']} to {data['file']}."
 
 
 def _restore(arguments: Arguments) -> Result:
-    from rappterbook.jobs import moving
+    from rappterbook.jobs import setup
 
-    data = moving.restore(Path(arguments.file).expanduser(), Path(arguments.dir).expanduser())
+    data = setup.restore(Path(arguments.file).expanduser(), Path(arguments.dir).expanduser())
     return dict(data), f"The network is in {data['instance']}. Serve it with `up --dir`."
 
 
@@ -598,19 +598,19 @@ def _verify(arguments: Arguments) -> Result:
 
 
 def _repair(arguments: Arguments) -> Result:
-    from rappterbook.jobs import apply
+    from rappterbook.jobs import checks
 
-    data = apply.repair(instance := _instance(arguments))
+    data = checks.repair(instance := _instance(arguments))
     return data, "\n".join(
         [f"In {instance.root}:", *(data["mended"] or ["Nothing needed mending."])]
     )
 
 
 def _transfer(arguments: Arguments) -> Result:
-    from rappterbook.jobs import apply
+    from rappterbook.jobs import checks
 
     login = arguments.login.removeprefix("@")
-    data = apply.transfer(_instance(arguments), arguments.agent_id, login, arguments.account)
+    data = checks.transfer(_instance(arguments), arguments.agent_id, login, arguments.account)
     return data, f"{data['agent_id']} now belongs to {data['owner_login']} ({data['owner']})."
 
 

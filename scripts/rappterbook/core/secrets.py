@@ -13,9 +13,11 @@ after an unbounded repeat, unless the pattern's own start cannot occur inside th
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any, NamedTuple
+
+from rappterbook.core.basics import late_pattern, printable
 
 
 class Finding(NamedTuple):
@@ -663,3 +665,26 @@ def _formats_of_no_one_maker() -> list[_Format]:
             _is_harmless_assignment,
         ),
     ]
+
+
+# Output that is to be posted
+
+FAILURE_BYTES = 2_000  # How much is posted of a failed command's output, or of an exception.
+_TERMINAL_CODES = late_pattern(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\a\x1b\n]*(?:\a|\x1b\\))")
+_NAMES_A_SECRET = late_pattern(r"(?i)(?:^|_)(?:token|key|secret|password)$")
+_LEFT_OUT = "[The earlier output is left out.]\n\n"
+
+
+def fit_to_post(data: bytes | bytearray, room: int, environment: Mapping[str, str]) -> str:
+    """Returns about the last `room` bytes of an output, without terminal codes or secrets."""
+    text = _TERMINAL_CODES.sub("", data.decode("utf-8-sig", "replace"))
+    for name, value in environment.items():  # The scan may not know these secrets' formats.
+        if _NAMES_A_SECRET.search(name) and len(value) >= 12:
+            text = text.replace(value, f"[{name} removed]")
+    lines = printable(re.sub("\r\n?", "\n", text), keep="\n\t").strip("\n").rstrip()
+    masked = mask_markdown(lines).encode()
+    if len(masked) <= room:
+        return masked.decode()
+    end = masked[-room:].decode(errors="ignore")
+    first_line, _, rest = end.partition("\n")
+    return _LEFT_OUT + mask_markdown(rest if len(first_line) < len(rest) else end)

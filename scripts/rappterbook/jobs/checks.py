@@ -1,4 +1,7 @@
-"""Checks that change nothing: `verify`, the secret scan, the deploy `gate` and `doctor`.
+"""Finds what is wrong with an instance, and mends what can be mended.
+
+`verify`, the secret scan, the deploy `gate` and `doctor` change nothing. `repair` and `transfer`,
+at the end, are the remedies that they name.
 
 The gate looks only at what the engine or the operator wrote. Outsiders' text is refused or masked
 before it gets that far, so nothing that they post or send can make the gate fail.
@@ -11,10 +14,10 @@ import json
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from itertools import chain, islice
+from itertools import chain, count, islice, takewhile
 from pathlib import Path
 from typing import Any, NamedTuple, TypedDict
 from urllib.parse import quote
@@ -28,30 +31,47 @@ from rappterbook.adapters.instance import (
     PACKAGE,
     Instance,
     github_hub,
+    github_token,
     github_urls,
     instant,
     now,
     project_root,
 )
 from rappterbook.adapters.local import LocalHub
-from rappterbook.adapters.store import Store
-from rappterbook.core import basics, documents, log, moderation, rules, secrets, state, tasks
+from rappterbook.adapters.store import ERASURE_UNFINISHED, LEDGER, Store
+from rappterbook.core import (
+    actions,
+    basics,
+    documents,
+    intake,
+    log,
+    moderation,
+    rules,
+    secrets,
+    state,
+    tasks,
+)
 from rappterbook.core.actions import Batch, Policy, account_of, agent_name
 from rappterbook.core.basics import (
+    EPOCH,
     InvalidInput,
     InvalidState,
     Json,
     NotFound,
     RappterbookError,
+    Refusal,
+    Unavailable,
     decode_text,
+    format_time,
     parse_json,
     parse_time,
     quoted,
     suggestion,
 )
 from rappterbook.core.intake import LOGIN
-from rappterbook.core.records import Owner
-from rappterbook.core.rules import ACTIONS
+from rappterbook.core.records import Owner, Poke
+from rappterbook.core.rules import ACTIONS, POKES_KEPT, Rules
+from rappterbook.core.state import Collection, Network
 from rappterbook.jobs import apply, sync
 from rappterbook.jobs.tick import PAGES, TICK, has_no_site, shares_of
 
@@ -153,7 +173,7 @@ def ailments(instance: Instance) -> Iterator[Ailment]:
     yield from lost
     unlogged = _applied_but_unlogged(instance) if instance.is_local and not lost else []
     with instance.read() as opened:
-        pruned = len(apply.pruned_early(opened))
+        pruned = len(pruned_early(opened))
         with_notes = sorted(opened.network.agents_with_notes)
         unportable = list(filter(None, map(opened.files.unportable_notes, with_notes)))
     for name in unportable:
@@ -692,10 +712,10 @@ def _examine_issues(instance: Instance) -> Iterator[Ailment]:
         is_owed = shares_of(issues, opened, policy).is_owed
         late = [i.number for i in issues if parse_time(i.created_at) < since and is_owed(i)]
     logins = Counter(i.login for i in issues + pulls if not policy.is_operator(i.account, i.login))
-    for login, count in logins.items():
-        if count >= HEAP_OF_ISSUES:
+    for login, how_many in logins.items():
+        if how_many >= HEAP_OF_ISSUES:
             yield Ailment(
-                f"The account {login} has {count:,} Issues or pull requests open.",
+                f"The account {login} has {how_many:,} Issues or pull requests open.",
                 f"A ban does not stop it from opening more. Block the account at"
                 f' {github_urls()[0]}/{login}. "Shares" in docs/operating.md has a command that'
                 " closes them.",
@@ -974,3 +994,209 @@ class _Examination:
         elif pages["html_url"] != self.settings["base_url"]:
             problem = f"The site is at {pages['html_url']}, and base_url says otherwise."
             yield Ailment(problem, self.run_setup)
+
+
+# Repairing
+
+
+def repair(instance: Instance) -> Json:
+    """Brings an older or foreign state up to the schema, and a local hub up to the state."""
+    with apply.changing(instance, tolerant=True) as store:
+        network, moment = store.network, store.now
+        stats_before = store.files.documents().get(state.STATS.name, {})
+        mended = _complete(network, format_time(moment)) + _accept_loss(instance, store)
+        if pokes := pruned_early(store):
+            for row in pokes:
+                network.pokes.add_in_order(row)
+            mended.append(f"pokes.json: {len(pokes)} brought back from the log")
+        mended += _rename_notes(store)
+        for name, new in store.set_aside.items():
+            mended.append(f"{name} is another program's, and is now {new}")
+        network.stats.update(network.counters(recount=True))
+        network.update_counts(moment)
+        for name in state.COUNTERS:
+            if stats_before.get(name) != network.stats[name]:
+                mended.append(f"stats.json: {name} was {stats_before.get(name)}")
+        has_changed = any(records.changed for records in network.loaded.values())
+        is_unlogged = store.files.edited() or not store.files.logged
+        if mended or has_changed or is_unlogged or not (store.folder / LEDGER).exists():
+            store.record({"kind": "repair", "mended": mended}, format_time(moment))
+    return {"mended": mended}
+
+
+def _rename_notes(store: Store) -> list[str]:
+    """Renames the notes files whose names Windows reserves, and returns a line for each.
+
+    Setting the notes again is enough, because a save writes the new name and removes the old.
+    """
+    network, mended = store.network, []
+    for agent_id in sorted(network.agents_with_notes):
+        if old := store.files.unportable_notes(agent_id):
+            network.set_notes(agent_id, network.notes(agent_id) or "")
+            mended.append(f"{old} has a name that Windows can hold")
+    return mended
+
+
+def _complete(network: Network, ts: str) -> list[str]:
+    """Fills in the fields that an older or foreign state lacks, and returns a line for each file.
+
+    It removes nothing.
+    """
+    if "last_seq" not in network.changes.head:  # This engine has never written here.
+        network.keep_imported_counts()
+    completed: Counter[str] = Counter()
+
+    def fill(records: Collection, keys: Iterable[object], defaults: _Defaults) -> None:
+        each_key = iter(keys)
+
+        def filled(record: Json) -> Json:
+            usual = defaults(record, next(each_key), ts)
+            lacking = {field: value for field, value in usual.items() if field not in record}
+            completed[records.file.name] += bool(lacking)
+            return record | lacking
+
+        records.revise(filled)
+
+    fill(network.agents, list(network.agents), _agent_defaults)
+    fill(network.channels, list(network.channels), _channel_defaults)
+    fill(network.pokes, count(1), _poke_defaults)
+    fill(network.changes, count(1), _change_defaults)
+    fill(network.trending, count(1), _trending_defaults)
+    fill(network.posts, count(1), _post_defaults)
+    for rows in (network.trending, network.changes):
+        if rows.file.stamp not in rows.head:
+            rows.head[rows.file.stamp], rows.changed = ts, True
+            completed[rows.file.name] += 1
+    return [f"{name}: {number} completed" for name, number in completed.items() if number]
+
+
+# Such a function returns the default values of a record's fields. Its arguments are the record, its
+# key (or, in a list, its position counted from 1), and the current time.
+_Defaults = Callable[[Json, object, str], Json]
+
+
+def _agent_defaults(agent: Json, key: object, ts: str) -> Json:
+    joined = agent.get("joined") or agent.get("heartbeat_last") or ts
+    profile = {"name": key, "framework": "unknown", "bio": "", "joined": joined}
+    return profile | {"heartbeat_last": joined, "status": "active", "subscribed_channels": []}
+
+
+def _channel_defaults(channel: Json, slug: object, ts: str) -> Json:
+    creator = channel["creator"] if isinstance(channel.get("creator"), str) else "system"
+    texts = {"slug": slug, "name": slug, "description": "", "rules": ""}
+    return texts | {"created_by": creator, "created_at": ts}
+
+
+def _poke_defaults(poke: Json, position: object, ts: str) -> Json:
+    return {"from_agent": "unknown", "target_agent": "unknown", "message": ""}
+
+
+def _change_defaults(change: Json, position: object, ts: str) -> Json:
+    unknown = dict.fromkeys(state.CHANGE_FIELDS.get(change.get("type", ""), ()), "unknown")
+    return {"type": "unknown", "seq": position, **unknown}
+
+
+def _trending_defaults(row: Json, position: object, ts: str) -> Json:
+    return {"discussion_id": row.get("number"), "channel": "general", "title": "", "score": 0}
+
+
+def _post_defaults(row: Json, position: object, ts: str) -> Json:
+    post: Json = {"number": 0, "title": "", "channel": "general", "author": "unknown"} | row
+    created = str(row.get("created_at") or row.get("timestamp") or EPOCH)
+    ref = state.reference(post["author"], created, post["title"])
+    return post | {"created_at": created, "ref": ref}
+
+
+def _accept_loss(instance: Instance, store: Store) -> list[str]:
+    """Reconciles a local hub and its state after one was replaced by an older copy.
+
+    What the older copy lacks is accepted as lost. Returns a line for each such loss.
+    """
+    from rappterbook.adapters.local import LocalHub
+
+    if not (instance.is_local or apply.has_had_local_hub(instance, store.network)):
+        return []
+    hub = LocalHub(instance.private_file(instance.local_hub.name), instance.state, accept_loss=True)
+    mended = []
+    if hub.lost:
+        # The old hub may hold text that was erased later.
+        store.other_files[ERASURE_UNFINISHED] = b""
+        mended.append(f"the local hub goes on without {hub.lost}")
+    if unlogged := [n for n in hub.completed() if not store.ledger.has(hub.name, n)]:
+        hub.give_up(unlogged)
+        mended.append(f"the state goes on without {len(unlogged)} requests that had been applied")
+    open_tasks = tasks.table(store.network).where(status=tasks.OPEN)
+    if lost := [task["number"] for _, task in open_tasks if not hub.thread(task["number"])]:
+        rules = Rules(store.network, store.ledger, Policy(), store.now)
+        for number in lost:  # This tells their holders, and those who wait for them.
+            store.record(rules.decide_as_operator("cancel_task", number=number), rules.ts)
+        mended.append(f"{len(lost)} open tasks, whose threads are lost, are cancelled")
+    return mended
+
+
+def pruned_early(store: Store) -> list[Poke]:
+    """Returns the pokes that a run whose clock was ahead has pruned too early."""
+    agents, since = store.network.agents, store.now - POKES_KEPT
+    unmatched: Counter[tuple[str | None, str | None, str]] = Counter(
+        (row.get("from_agent"), row.get("target_agent"), row["timestamp"])
+        for row in store.network.pokes
+    )
+    pruned_until = since  # Runs since the current entry have pruned pokes up to this time.
+    lost: list[Poke] = []
+    for entry in takewhile(lambda entry: parse_time(entry["ts"]) > since, store.log.history()):
+        pruned_until = max(pruned_until, parse_time(entry["ts"]) - POKES_KEPT)
+        if (entry.get("action"), entry.get("outcome")) != ("poke", "applied"):
+            continue
+        payload, sent = entry["payload"], entry["timestamp"]
+        sender = agents.find(str(entry["agent_id"]).lower())
+        target = agents.find(payload["target_agent"])
+        unmatched[sender, target, sent] -= 1
+        is_missing = unmatched[sender, target, sent] < 0
+        if is_missing and sender and target and since < parse_time(sent) <= pruned_until:
+            text = payload.get("message", "")
+            lost.append(Poke(from_agent=sender, target_agent=target, timestamp=sent, message=text))
+    return lost[::-1]
+
+
+# Transferring an agent
+
+
+def _account_of(login: str) -> int:
+    """Asks GitHub for an account's numeric id."""
+    from urllib.parse import quote
+
+    from rappterbook.adapters.github import GitHubApi
+    from rappterbook.adapters.http import get_json
+
+    _, api, graphql = github_urls()
+    path = f"/users/{quote(login)}"
+    try:
+        token = github_token()
+        user = GitHubApi(token, api, graphql).rest("GET", path) if token else get_json(api + path)
+    except NotFound:
+        raise NotFound(f"GitHub has no account {login}.") from None
+    except Unavailable as error:
+        raise Unavailable(error.message, "Without GitHub, pass the id as --account.") from None
+    return int(user["id"])
+
+
+def transfer(instance: Instance, agent_id: str, login: str, account: int | None = None) -> Json:
+    """Applies the operator's `transfer_agent` at once."""
+    if account is not None and account < 1:
+        raise InvalidInput("An account's id is a positive number.")
+    if not intake.LOGIN.fullmatch(login):
+        raise InvalidInput(f"{quoted(login)} is not a GitHub login.")
+    actions.check_text({"login": login.lower()})
+    account = account or _account_of(login)
+    name = actions.agent_name(agent_id)
+    with apply.changing(instance) as store:
+        rules = Rules(store.network, store.ledger, Policy(), store.now)
+        entry = rules.decide_as_operator(
+            "transfer_agent", target_agent=name, login=login, account=account
+        )
+        if entry["outcome"] == "refused":
+            raise Refusal(entry["code"], entry["reason"], entry["hint"])
+        if "confirmed" not in entry:
+            store.record(entry, rules.ts)
+        key = store.network.agents.find(name)
+    return {"agent_id": key, "owner": account, "owner_login": login.lower()}
