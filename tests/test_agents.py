@@ -3968,6 +3968,8 @@ class TestLeadingATeam:
         tasks_on_the_hub(here, 8)
         text = main("status")[1]
         assert "nobody is working" in text and "Nothing needs you" not in text
+        suggested = command_line.parse(shlex.split(re.findall("`rappterbook (.*?)`", text)[0]))
+        assert suggested.agent and suggested.given_until_empty and suggested.given_time_limit
         claims = [here.moss.task_claim() for _ in range(7)]
         text = main("status")[1]
         assert f"moss holds 1 until {claims[0]['expires_at'][:19]}Z" in text
@@ -4193,6 +4195,15 @@ class TestImporting:
         assert list(briefs) == [lint, test, build, guide, review, ship]
         assert "Use pytest, it's 'best'." in briefs[test] and "and FAQ" in briefs[guide]
         assert {record(town.fern, number)["status"] for number in (tidy, drop)} == {"cancelled"}
+
+    @pytest.mark.parametrize("labels", ["1 4 2 3 5", "2 3 4 5 1", "4 1 2 5 3"])
+    def test_the_commands_agree_in_one_round_with_a_task_that_they_reopen(self, here, plan, labels):
+        first = checklist(*(f"T{n} Step {n}" for n in range(1, 6)))
+        second = checklist(*(f"T{n} Step {n}" for n in labels.split())).replace("Step 1", "Redo")
+        for warning in self.import_twice(here, plan, first, 3, second)["warnings"]:
+            run_as_printed(warning[warning.index("rappterbook ") :])
+        assert "warnings" not in here.fern.task_import(plan)
+        assert record(here.fern, 1)["status"] == ("ready" if labels[0] == "1" else "waiting")
 
     def test_a_label_makes_an_item_an_old_task_only_in_the_same_plan(self, here, plan):
         def sent(*titles):

@@ -782,16 +782,17 @@ def _status_text(data: Json) -> str:
     if data["omitted"]:
         omitted = ", ".join(f"{count} {why}" for why, count in data["omitted"].items())
         lines += ["", f"Left out: {omitted}. Deal with these and ask again, or see `task list`."]
-    start = "`rappterbook work -- COMMAND` starts a worker."
+    start = "To start a worker: `rappterbook --agent ID work --until-empty --time-limit 30m -- CMD`"
     if data["claimable"] and not held:
         lines += [
             "",
-            f"Of your tasks, {data['claimable']} can start, but nobody is working. {start}",
+            f"Of your tasks, {data['claimable']} can start, but nobody is working.",
+            start,
         ]
     elif not data["needs_you"]:
         lines.append("Nothing needs you.")
     elif not held:
-        lines += ["", f"If the workers have stopped, start them again afterwards. {start}"]
+        lines += ["", "If the workers have stopped, start them again afterwards.", start]
     return "\n".join(map(one_line, lines))
 
 

@@ -617,8 +617,18 @@ ReadComments = Callable[[list[int]], Mapping[int, list[str]]]
 
 def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Difference]:
     """Compares a plan with its current tasks. The commands work if they are run in this order."""
-    in_words = _in_words(plan, sent, read_comments)
-    return [*_in_doubt(sent), *_in_order(plan, sent), *_unwanted(plan, sent), *in_words]
+    changed = _changed(plan, sent, read_comments)
+    # Only an open task can be edited. So the ended ones are reopened first, and the order is judged
+    # as it will be then.
+    ended = [(step, task) for step, task in changed if task["status"] in FINISHED]
+    reopened: dict[str, Task] = {step.key: {**task, "status": "waiting"} for step, task in ended}
+    return [
+        *_in_doubt(sent),
+        *(_in_words(step, task) for step, task in ended),
+        *_in_order(plan, sent._replace(tasks=sent.tasks | reopened)),
+        *_unwanted(plan, sent),
+        *(_in_words(step, task) for step, task in changed if step.key not in reopened),
+    ]
 
 
 def skipped_as_done(plan: Plan, sent: Sent) -> Iterator[str]:
@@ -667,15 +677,17 @@ def _in_order(plan: Plan, sent: Sent) -> Iterator[Difference]:
     """Finds the open tasks that wait for too little or too much.
 
     They are given in the plan's order, so that no edit makes a cycle with a link that a later edit
-    drops. A link stays if the plan implies it, or if it leads out of the plan, as to a part.
+    drops. A link stays if the plan implies it, or if it leads out of the plan, as to a part. One to
+    a done task stays unless it leads on to a step that now comes later, which could make a cycle.
     """
     steps = {step.key: step for step in plan.steps}
     keys = {task["number"]: key for key, task in sent.tasks.items()}
     unfinished = {
         t["number"] for t in (*sent.tasks.values(), *sent.strays) if t["status"] != "done"
     }
+    leads_to = _last_steps_awaited(plan, sent)
     upstream: dict[str, set[str]] = {}
-    for step in plan.steps:
+    for place, step in enumerate(plan.steps):
         upstream[step.key] = {*step.after}.union(*(upstream[key] for key in step.after))
         task = sent.tasks.get(step.key)
         if not task or task["status"] not in OPEN:
@@ -685,6 +697,7 @@ def _in_order(plan: Plan, sent: Sent) -> Iterator[Difference]:
         drop = [
             n for n in task["after"] if n in unfinished and keys.get(n) not in upstream[step.key]
         ]
+        drop += [n for n in task["after"] if leads_to.get(n, -1) >= place]
         unsent = [f"line {steps[key].line}" for key in step.after if key not in sent.tasks]
         faults, command = [], ["task", "edit", str(task["number"])]
         if add or unsent:
@@ -700,7 +713,27 @@ def _in_order(plan: Plan, sent: Sent) -> Iterator[Difference]:
             yield Difference(f"{words} To change its order", command)
 
 
-def _in_words(plan: Plan, sent: Sent, read_comments: ReadComments) -> Iterator[Difference]:
+def _last_steps_awaited(plan: Plan, sent: Sent) -> dict[int, int]:
+    """Finds the done tasks that are linked to open ones, as they are when those are reopened.
+
+    It maps each one's number to the place in `plan.steps` of the last open task that it leads to.
+    """
+    followers: dict[int, list[int]] = {}
+    for done in (*sent.tasks.values(), *sent.strays):
+        for number in done["after"] if done["status"] == "done" else ():
+            followers.setdefault(number, []).append(done["number"])
+    places: dict[int, int] = {}
+    for place, step in reversed(list(enumerate(plan.steps))):
+        task = sent.tasks.get(step.key)
+        unvisited = [task["number"]] if task and task["status"] in OPEN else []
+        while unvisited:
+            new = [number for number in followers.get(unvisited.pop(), ()) if number not in places]
+            places.update(dict.fromkeys(new, place))
+            unvisited += new
+    return places
+
+
+def _changed(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[tuple[Step, Task]]:
     """Finds the items with a new title or new text, unless the task's thread has that already."""
     changed = [
         (step, task)
@@ -709,22 +742,29 @@ def _in_words(plan: Plan, sent: Sent, read_comments: ReadComments) -> Iterator[D
         if _origin(task)[1:3] not in ((step.words, step.version), (step.words, ""))
     ]
     said = read_comments([task["number"] for _, task in changed]) if changed else {}
-    for step, task in changed:
-        number, news = task["number"], f"{_NOW_READS}{step.title}. {step.details}".strip()
-        told = [text.strip() for text in said.get(number, ()) if text.startswith(_NOW_READS)]
-        if told[-1:] == [news]:
-            continue
-        words = f"Line {step.line} of the plan has other text than task {number} was sent with."
-        if _origin(task).words != step.words:
-            words = (
-                f"Line {step.line} of the plan is task {number} reworded, and is not sent again."
-            )
-            words += " To send it as a new task, give it a new label."
-        if task["status"] in FINISHED:
-            words += f" The task is {task['status']}. Tick the item, or to have it done again"
-            yield Difference(words, ["task", "reopen", str(number), "--body", news])
-        else:
-            words += " To tell its worker" + ", which also unparks it" * (
-                task["status"] == "parked"
-            )
-            yield Difference(words, ["reply", str(number), "--body", news])
+
+    def was_told(step: Step, task: Task) -> bool:
+        comments = said.get(task["number"], ())
+        told = [text.strip() for text in comments if text.startswith(_NOW_READS)]
+        return told[-1:] == [_news(step)]
+
+    return [pair for pair in changed if not was_told(*pair)]
+
+
+def _news(step: Step) -> str:
+    return f"{_NOW_READS}{step.title}. {step.details}".strip()
+
+
+def _in_words(step: Step, task: Task) -> Difference:
+    """Says how to bring an item's new text to its task."""
+    number = task["number"]
+    words = f"Line {step.line} of the plan has other text than task {number} was sent with."
+    if _origin(task).words != step.words:
+        words = f"Line {step.line} of the plan is task {number} reworded, and is not sent again."
+        words += " To send it as a new task, give it a new label."
+    if task["status"] in FINISHED:
+        words += f" The task is {task['status']}. Tick the item, or to have it done again"
+        return Difference(words, ["task", "reopen", str(number), "--body", _news(step)])
+    unparks = ", which also unparks it" if task["status"] == "parked" else ""
+    command = ["reply", str(number), "--body", _news(step)]
+    return Difference(f"{words} To tell its worker{unparks}", command)
