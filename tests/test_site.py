@@ -1889,6 +1889,43 @@ class TestTheBoardInTheBrowser:
         page.clock.fast_forward("05:00")
         expect(page.locator("footer")).to_contain_text("As of 5 min ago. The site does not answer.")
 
+    def test_an_open_thread_notices_a_change_anywhere_in_it_and_its_own_removal(self, visit):
+        said = [comment(n, "fern", f"No. {n}") for n in range(2, 16)]
+        reader = visit(on_demand([post(1, comments=said)]))
+        reader.page.clock.install()
+        reader.open("#/post/1")
+        changes = [
+            {"comments": [*said[:-1], comment(15, "fern", "Edited")]},
+            {"comments": [*said[:-1], comment(16, "fern", "Replaced")]},
+            {"comments": [*said[:-1], comment(16, "fern", "Replaced")], "title": "Renamed"},
+        ]
+        for seq, (change, word) in enumerate(
+            zip(changes, ("Edited", "Replaced", "Renamed"), strict=True)
+        ):
+            read = on_demand([post(1, **change)])
+            reader.server.read = lambda path, read=read, seq=seq: (
+                encode({"version": seq}) if "version" in path else read(path)
+            )
+            look_again(reader)
+            reader.page.get_by_role("button", name="Show what has changed").click()
+            expect(reader.main).to_contain_text(word)
+            reader.heading()
+        reader.server.read = on_demand([post(2)])
+        look_again(reader)
+        expect(reader.main).to_contain_text("No such post")
+        expect(reader.page.locator("footer")).not_to_contain_text("does not answer")
+
+    def test_a_long_command_stays_inside_a_tasks_thread_on_a_phone(self, visit):
+        put_task(network := network_of(), 1, "failed", holder="fern", sender="s" * 80)
+        (reader := visit(on_demand([post(1)], network), 360)).open("#/post/1")
+        assert "s" * 80 in reader.texts(".need pre")[0] and not reader.scrolls_sideways()
+
+    def test_a_number_in_the_search_box_opens_that_post(self, visit):
+        (reader := visit(on_demand([post(41), post(1)]))).open("")
+        reader.page.get_by_role("searchbox").fill(" #41")
+        reader.page.get_by_role("searchbox").press("Enter")
+        expect(reader.main.locator("h1")).to_have_text("Post 41")
+
     def test_a_thread_is_whole_though_a_comment_is_deleted_while_it_loads(self, visit):
         said = [comment(n, "fern", f"No. {n}") for n in range(2, 16)]
         before, after = (on_demand([post(1, comments=each)]) for each in (said, said[1:]))

@@ -765,6 +765,11 @@ class Index:
             raise Damaged("a message is missing")
         return _decoded_list([message for _, message in rows])
 
+    def encoded_thread(self, thread: int) -> list[bytes]:
+        """The JSON of each message that is shown in a thread, in order."""
+        query = "SELECT message FROM messages WHERE thread = ? ORDER BY place"
+        return self._column(bytes, query, (thread,))
+
     def encoded_messages(self, start: int, end: int) -> list[tuple[str, bytes]]:
         """The channel and the JSON of each message in a range of threads, in order."""
         query = (

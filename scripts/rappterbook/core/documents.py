@@ -412,8 +412,8 @@ def feeds(
 def _text(text: str) -> str:
     """Plain text as XML.
 
-    Feed readers guess whether a title is HTML. With numeric references they show it as text, which
-    is why the RSS Best Practices Profile advises them.
+    Feed readers guess whether a title is HTML. The RSS Best Practices Profile advises numeric
+    references, with which most of them show it as text.
     """
     text = clean(text).replace("&", "&#x26;").replace("<", "&#x3C;").replace(">", "&#x3E;")
     return text.replace('"', "&#x22;")

@@ -652,8 +652,11 @@ class Threads(Part):
         if (listed := self.find(name)) is None:
             return None
         post, *comments = messages = self._rendered(listed.thread, 0)
+        whole = b"".join(self.index.encoded_thread(listed.thread))
         return {
             **post,
+            # An open page compares this, to notice a change in the later parts too.
+            "digest": hashlib.sha256(whole).hexdigest()[:12],
             "comment_count": listed.comments,
             "hidden_count": self._hidden_comments[post["number"]],
             **self.views.tasks.on_page(cast(Post, post)),

@@ -662,17 +662,20 @@ function showAge(hasFailed) {
   }
 }
 
+const CHANGED = "Show what has changed";
+
 function listNews(shown, latest) {
   const known = new Set(shown.posts.map((post) => post.number));
   const added = latest.posts.filter((post) => !known.has(post.number)).length;
-  return added > 0 && `Show ${count(added, "new post")}`;
+  // What is new on a later page has only been pushed there from an earlier one.
+  return added > 0 && (shown.page > 1 ? CHANGED : `Show ${count(added, "new post")}`);
 }
 
 function threadNews({ post: shown }, { post: latest }) {
   const added = latest.comment_count - shown.comment_count;
-  const gist = (post) => JSON.stringify([post.comment_count, post.html, post.history]);
+  const gist = (post) => JSON.stringify([post.digest, post.history]);
   if (added > 0) return `Show ${count(added, "new comment")}`;
-  return gist(shown) !== gist(latest) && "Show what has changed";
+  return gist(shown) !== gist(latest) && CHANGED;
 }
 
 /** Replaces the parts of the view that have changed, without losing typed text or the focus. */
@@ -696,17 +699,22 @@ function updateInPlace(body) {
 }
 
 // Asks whether the site has changed, and then redraws the view or shows a button that does. A live
-// view is redrawn even if nothing has changed, because its leases run out by the clock.
+// view is redrawn even if nothing has changed, because its leases run out by the clock. A post or a
+// channel that has been hidden or deleted is taken off the screen at once.
 async function catchUp() {
   const { view } = RB_STATE, version = await fetchVersion();
   if (!view?.address || view !== RB_STATE.view) return;
   const { address } = view, { isLive, news, load } = address.route;
   const hasChanged = version !== RB_STATE.version;
   if (hasChanged) RB_STATE.files = new Map();
-  const latest = (isLive || (news && hasChanged)) && await load(address);
+  const latest = (isLive || (news && hasChanged)) && await load(address).catch((error) => {
+    if (error instanceof NotFound) return error;
+    throw error;
+  });
   if (view !== RB_STATE.view) return;
   RB_STATE.version = version;
-  if (isLive) updateInPlace(address.route.draw(latest, { ...address, go }).body);
+  if (latest instanceof NotFound) navigate(true);
+  else if (isLive) updateInPlace(address.route.draw(latest, { ...address, go }).body);
   else if (latest) offer(news(view.data, latest));
 }
 
@@ -758,12 +766,13 @@ function addIconAndFeed() {
     h("link", { id: "feed", rel: "alternate", type: "application/rss+xml" }));
 }
 
-/** On the search page, a new query keeps the filters that are set. */
+/** On the search page, a new query keeps the filters that are set. "#41" opens that post. */
 function searchFromMasthead(event) {
   event.preventDefault();
   const address = parseAddress(location.hash);
   const search = address.path === "search" ? address : parseAddress("#/search");
-  go(search.withParams({ q: byId("query").value }));
+  const q = byId("query").value, number = /^\s*#(\d+)\s*$/.exec(q)?.[1];
+  go(number ? addressOf("post", number) : search.withParams({ q }));
 }
 
 /** Reloads the view when a link to the current address is clicked, which a browser ignores. */
