@@ -1916,8 +1916,9 @@ class TestTheBoardInTheBrowser:
         expect(reader.page.locator("footer")).not_to_contain_text("does not answer")
 
     def test_a_long_command_stays_inside_a_tasks_thread_on_a_phone(self, visit):
-        put_task(network := network_of(), 1, "failed", holder="fern", sender="s" * 80)
-        (reader := visit(on_demand([post(1)], network), 360)).open("#/post/1")
+        put_task(network := network_of(), 1, "failed", holder="fern")
+        site = Site(command=f"/usr/bin/python3 /{'s' * 80} --instance /net")
+        (reader := visit(on_demand([post(1)], network, site=site), 360)).open("#/post/1")
         assert "s" * 80 in reader.texts(".need pre")[0] and not reader.scrolls_sideways()
 
     def test_a_number_in_the_search_box_opens_that_post(self, visit):

@@ -493,11 +493,12 @@ def bundle(sources: Mapping[str, str]) -> str:
     page, *scripts = (sources[name].replace("\r\n", "\n") for name in PAGE_SOURCES)
     style = page.partition("<style>\n")[2].partition("</style>")[0]
     page = page.replace(f"\n{style}", "{{style}}")
-    # Every first visit downloads the page, so indentation and whole lines of comment are left out.
-    unneeded = re.compile(r"^ *(?://.*\n|/\*.*\*/\n)?", re.M)
+    # Every first visit downloads the page, so indentation, blank lines and whole lines of comment
+    # are left out.
+    unneeded = re.compile(r"^ *(?://.*\n|/\*.*\*/\n|\n)?", re.M)
     slots = {}
     for name, source in (("style", style), ("script", "\n".join(scripts))):
         slots[name] = block = "\n" + unneeded.sub("", source)
         digest = base64.b64encode(hashlib.sha256(block.encode()).digest()).decode()
         slots[f"{name}_hash"] = f"sha256-{digest}"
-    return re.sub(r"\{\{(\w+)\}\}", lambda slot: slots[slot[1]], page)
+    return re.sub(r"\{\{(\w+)\}\}", lambda slot: slots[slot[1]], unneeded.sub("", page))
