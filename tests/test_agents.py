@@ -2650,6 +2650,35 @@ class TestWhileGitHubLags:
         assert said(news(lagging.fern, "reply", "mention")) == [("reply", "Later.")]
         assert (lagging.fern.feed()["total"], lagging.fern.show(number)["comment_count"]) == (2, 2)
 
+    def test_an_author_is_told_once_of_each_request_id_that_cannot_be_used(self, lagging):
+        moss = lagging.github.user("moss")
+        thread = lagging.repo.discuss(moss, "T", "agent: moss\nrequest_id: \n\nB")
+        unusable = ["request_id: \n\n", "agent: moss\r\nrequest_id:\r\n\r\n"]
+        unusable += [f"agent: moss\nrequest_id: {rest}\n" for rest in ("é\n", "a b\n", "")]
+        others = ["request_id: a\n\n", "agent: moss\n\nrequest_id: \n", "request_id: what is it? "]
+        for header in (*unusable, *others):
+            thread.comment(moss, f"{header}Text.")
+        lagging.tick()
+        ids = [each["id"] for each in lagging.fern.show(thread.number)["comments"]]
+        notices = news(lagging.moss, "notice")
+        assert {item["event"] for item in notices} == {"no_request_id"}
+        assert [item.get("comment") for item in notices] == [None, *ids[: len(unusable)]]
+        thread.comment(lagging.github.user("reed"), "Later."), lagging.tick()
+        assert news(lagging.moss, "notice") == []
+
+    def test_an_edit_of_a_task_may_name_a_double_in_any_field(self, lagging):
+        fern, text = lagging.github.user("fern"), "agent: fern\nrequest_id: a\n\nB"
+        first, double = (lagging.repo.discuss(fern, "A", text).number for _ in "12")
+        waiter = lagging.repo.discuss(fern, "Next", "B").number
+        for action, payload, after in (
+            ("send_task", {"number": double}, []),
+            ("send_task", {"number": waiter, "after": [double]}, [first]),
+            ("edit_task", {"number": waiter, "drop_after": [double]}, []),
+            ("edit_task", {"number": waiter, "add_after": [double]}, [first]),
+        ):
+            lagging.tick(), lagging.answer_the_next_issue()
+            assert lagging.fern.act(action, payload, wait=9)["task"]["after"] == after
+
     def test_only_the_same_account_id_and_words_make_a_double(self, lagging):
         number = lagging.fern.post("code", "T", "B")["number"]
         sent = [
@@ -3927,6 +3956,17 @@ class TestLeadingATeam:
         here.fern.task_reopen(whole)
         assert f"task reopen {first}" in main("status")[1]
 
+    def test_a_cancel_names_the_parts_that_go_on_however_it_is_sent(self, here):
+        whole = send(here.fern, "Whole")
+        done, part = split(here.moss, whole, "Done", "Next")
+        here.reed.task_claim(done), here.reed.task_done(done, "Yes.")
+        (deep,) = split(here.reed, part, "Deep")
+        for _ in range(2):  # The second only confirms the first.
+            (warning,) = here.fern.act("cancel_task", {"number": whole})["warnings"]
+            assert f"not cancelled with it: {part}, {deep}." in warning
+        of_parts, of_mention = here.fern.task_cancel(part, "Ask @nobody.")["warnings"]
+        assert f"with it: {deep}." in of_parts and "nobody" in of_mention
+
     def test_status_says_whose_answer_a_question_of_others_needs(self, here):
         number = here.reed.task_claim(send(here.moss))["number"]
         here.reed.task_ask(number, "Which?")
@@ -4168,6 +4208,25 @@ class TestImporting:
             ("Ship", [task["number"] for task in sent[3:]])
         ]
         assert again["skipped"] == 4
+
+    @pytest.mark.parametrize(
+        ("more", "lines"),
+        [
+            ("\nNever touch the database.\n", "line 19"),
+            ("\nOne.\n\n```sh\nmake\n```\n- [ ] Ship\n- A plain bullet\n", "lines 19-23, 25"),
+            ("## Notes\n\nBe brief.\n### Never on Fridays\n", "lines 18-21"),
+            ("<!-- a --> - [ ] Hidden\n- [ ] Ship\n<!--\nb --> Mind.\n", "lines 18, 21"),
+            ("\nA.\n## Last\nSent.\n### Empty\n### Full\n- [ ] Ship\n", "lines 19, 22"),
+            ("\n---\n<!-- a -->\nLast\n----\nSent.\n- [ ] Ship\n## Old\nDone.\n- [x] It\n", ""),
+        ],
+    )
+    def test_text_that_goes_into_no_task_is_named_in_a_warning(self, here, plan, more, lines):
+        plan.write_text(PLAN + more, encoding="utf-8")
+        for dry_run in (True, False, False):
+            warnings = here.fern.task_import(plan, dry_run=dry_run).get("warnings", [])
+            assert re.findall(
+                "text in (.*) of the plan belongs to no item", " ".join(warnings)
+            ) == ([lines] if lines else [])
 
     def test_each_difference_from_the_tasks_is_told_with_a_command(self, town, plan, monkeypatch):
         for name, value in town.env("fern").items():

@@ -926,16 +926,7 @@ class TaskVerbs(Verbs):
         request_id: str | None = None,
     ) -> TaskResult:
         """Withdraws a task that this agent has sent. `body` says why, in its thread."""
-        task = self._explained("cancel_task", {"number": number}, body, timeout, request_id)
-        parts: list[int] = []
-        if any(each > task["number"] for each in task["after"]):  # Only a later task is a part.
-            with suppress(RappterbookError):  # The cancel stands, even if the board is not read.
-                parts = sorted(self._session.source.board().parts_left(task))
-        warning = (
-            f"Its parts are not cancelled with it: {', '.join(map(str, parts))}."
-            " Withdraw each that is not wanted with `task cancel NUMBER`."
-        )
-        return _with_warnings(task, [warning]) if parts else task
+        return self._explained("cancel_task", {"number": number}, body, timeout, request_id)
 
     def task_reopen(
         self,
@@ -1120,7 +1111,7 @@ def _is_yet_to_be_a_task(number: int, rules: Rules) -> bool:
 
 
 def _with_warnings(task: TaskResult, warnings: list[str]) -> TaskResult:
-    return {**task, "warnings": warnings} if warnings else task
+    return {**task, "warnings": [*task.get("warnings", ()), *warnings]} if warnings else task
 
 
 def _name_in_project(file: Path) -> str:

@@ -902,12 +902,6 @@ class PlanImport:
                 new = self._send_at_once(missing, progress)
             done["tasks"] += new
             sent.tasks.update(zip((step.key for step in missing), new, strict=True))
-        warnings += (
-            f"The text from line {each.line} of the plan is too long to repeat in each task, and is"
-            " left out. The tasks name the plan's file."
-            for each in self._plan.introductions
-            if missing and not each.fits
-        )
         warnings += self._differences(sent, author, has_new=bool(missing))
         return {**done, "warnings": warnings} if warnings else done
 
@@ -921,6 +915,7 @@ class PlanImport:
                 for number, post in self._source.threads(numbers).items()
             }
 
+        yield from plans.left_out(self._plan, has_new)
         if has_new:
             yield from plans.skipped_as_done(self._plan, sent)
         for words, command in plans.differences(self._plan, sent, own_comments):

@@ -275,10 +275,12 @@ class Policy(NamedTuple):
         is_named = account in self.blocked or DecisionKey.account_ban(account) in network.decisions
         return is_named and not self.is_operator(account, None)
 
-    def bars_agent(self, network: Network, key: str) -> bool:
-        """Whether a registered agent, or the account that owns it, is shut out."""
+    def bars_agent(self, network: Network, name: str | None) -> bool:
+        """Whether `name` is a registered agent that is shut out, or whose account is."""
         # This runs for every action and every page, so return early if nobody is shut out.
         if not (self.blocked or self.allowed is not None or len(network.decisions)):
+            return False
+        if not (key := network.agents.find(name or "")):
             return False
         agent = network.agents[key]
         return self.bars(network, agent.get("owner"), agent.get("owner_login"), key.lower())
@@ -287,6 +289,12 @@ class Policy(NamedTuple):
 def account_of(agent: Owner) -> int | str | None:
     """Returns the owning account's id, or else its login, or None if the agent has no owner."""
     return agent.get("owner") or agent.get("owner_login")
+
+
+def is_moderator(network: Network, agent: str, channel: str | None) -> bool:
+    """Whether an agent moderates the whole network, or `channel`."""
+    roles = DecisionKey.role(agent), DecisionKey.role(agent, channel)
+    return any(role in network.decisions for role in roles)
 
 
 class Share(NamedTuple):
@@ -337,9 +345,7 @@ HasComment = Callable[[int, str], bool | None]
 class Batch:
     """The state, the settings and the moment that all the actions of one run share."""
 
-    erasers: Sequence[
-        Callable[["Act", str], None]
-    ] = ()  # These are the features' `on_erase` functions.
+    erasers: Sequence["Eraser"] = ()  # These are the features' `on_erase` functions.
     undoers: Sequence["Undoer"] = ()  # These are the features' `on_ban` functions.
 
     def __init__(self, network: Network, ledger: Ledger, policy: Policy, now: datetime) -> None:
@@ -427,8 +433,7 @@ class Act:
 
     def moderates(self, channel: str | None = None) -> bool:
         """Whether the acting agent is the operator, or moderates the whole network or `channel`."""
-        roles = (DecisionKey.role(self.agent), DecisionKey.role(self.agent, channel))
-        return not self.agent or any(role in self.network.decisions for role in roles)
+        return not self.agent or is_moderator(self.network, self.agent, channel)
 
     def need_share(self, share: Share, count: int = 1, agent: str = "") -> None:
         """Refuses the action if `count` more would take an agent's account over its share.
@@ -504,6 +509,7 @@ class Act:
 # Declaring a feature
 
 Handler = Callable[[Act], None]
+Eraser = Callable[[Act, str], None]
 Undoer = Callable[[Act, set[str]], None]
 # These decisions of moderators are also carried out on GitHub, so that its own pages show them.
 Mirrored = Literal["hide", "unhide", "lock", "unlock"]
@@ -537,6 +543,7 @@ class Action(NamedTuple):
     mirrored: Mirrored | None = None
 
 
+Tidier = Callable[[Network, Sequence[Entry]], None]
 Duty = Callable[[Batch], Iterable[Delta]]
 Lister = Callable[[Network, Policy], Iterable[Mapping[str, Any]]]
 
@@ -571,11 +578,11 @@ class Feature:
         self.actions: list[Action] = []
         self.lists: list[ListVerb] = []
         self.item_texts: dict[str, Callable[[InboxItem], str]] = {}
-        self.erasers: list[Callable[[Act, str], None]] = []
+        self.erasers: list[Eraser] = []
         self.undoers: list[Undoer] = []
         self.duties: list[Duty] = []
         self.shares: list[Share] = []
-        self.tidiers: list[Callable[[Network, Sequence[Entry]], None]] = []
+        self.tidiers: list[Tidier] = []
 
     def action(
         self, fields: dict[str, Json], example: Json, **traits: Any
@@ -621,7 +628,7 @@ class Feature:
 
         return declare
 
-    def on_erase(self, eraser: Callable[[Act, str], None]) -> Callable[[Act, str], None]:
+    def on_erase(self, eraser: Eraser) -> Eraser:
         """Registers a function to be called with the id of each agent that is erased.
 
         None is needed just to remove text: the fields that a file declares as `words` are erased
@@ -644,9 +651,7 @@ class Feature:
         self.duties.append(duty)
         return duty
 
-    def after_batch(
-        self, tidier: Callable[[Network, Sequence[Entry]], None]
-    ) -> Callable[[Network, Sequence[Entry]], None]:
+    def after_batch(self, tidier: Tidier) -> Tidier:
         """Registers a function to be called with a batch's log entries, once all are applied."""
         self.tidiers.append(tidier)
         return tidier

@@ -216,6 +216,8 @@ class Board(Graph):
         self.tasks = [
             task for _, task in sorted(self._known.items()) if task.get("barrier") != "banned"
         ]
+        # The commands that `_way_out` has found, by agent and then by task.
+        self._ways_out: dict[str, dict[int, list[str]]] = {}
 
     @staticmethod
     def of(network: Network, policy: Policy, now: datetime) -> "Board":
@@ -261,25 +263,11 @@ class Board(Graph):
     def is_stalled(self, task: Task) -> bool:
         return task["number"] in self.stalled
 
-    def parts_left(self, whole: Task) -> set[int]:
-        """The parts that a task was split into, at any depth, that are not done or cancelled."""
-        seen: set[int] = set()
-        left, unvisited = set(), [whole]
-        while unvisited:
-            for part in filter(None, map(self.find, unvisited.pop()["after"])):
-                number = part["number"]
-                if "overseers" in part and number > whole["number"] and number not in seen:
-                    seen.add(number)
-                    unvisited.append(part)
-                    if part["status"] not in ("done", "cancelled"):
-                        left.add(number)
-        return left
-
     @cached_property
     def unwanted(self) -> dict[int, int]:
         """Maps each part that only a cancelled task needs to the number of that task."""
         cancelled = (task for task in self.tasks if task["status"] == "cancelled")
-        found = {part: task["number"] for task in cancelled for part in self.parts_left(task)}
+        found = {part: t["number"] for t in cancelled for part in tasks.parts_left(t, self.find)}
         live = (task for task in self.tasks if task["status"] not in ("done", "cancelled"))
         wanted = [task for task in live if task["number"] not in found] if found else []
         while wanted:
@@ -414,11 +402,6 @@ class Board(Graph):
                 task = blocker
         known.update(dict.fromkeys(passed, known[task["number"]]))
         return known[task["number"]]
-
-    @cached_property
-    def _ways_out(self) -> dict[str, dict[int, list[str]]]:
-        """The commands that `_way_out` has found, by agent and then by task."""
-        return {}
 
     def _bypass(self, task: Task, blocker: Task) -> list[str]:
         """Returns a command to make `task` wait for the unfinished dependencies of `blocker`.

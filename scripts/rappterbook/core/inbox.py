@@ -66,6 +66,10 @@ _SECRET_ADVICE = (
     "It holds what looks like a secret, which anyone can read on the hub."
     " Revoke the secret, and edit the message."
 )
+_ID_ADVICE = (
+    "Its `request_id:` line is empty or unusable. It is shown, so do not send it again: a retry"
+    " would be shown too. Give each later message an id that is one word, in ASCII."
+)
 
 
 class Item(NamedTuple):
@@ -192,7 +196,8 @@ class ThreadMail:
         """The thread's items. An author that is no registered agent gets none."""
         found: Iterable[Item] = map(self._withheld_notice, shown.withheld)
         if shown.post:
-            found = chain(found, self._secret_notices(shown.post), self._news(shown.post))
+            notices = self._notices(shown.post, shown.with_unusable_id)
+            found = chain(found, notices, self._news(shown.post))
         is_agent = cache(lambda box: self._network.agents.find(Subject(box).name))
         return (each for each in found if each.routine or each.turn or is_agent(each.box))
 
@@ -227,8 +232,8 @@ class ThreadMail:
 
     def _item(self, kind: str, key: MessageKey, message: Authored, box: str) -> Item:
         ts, sender = message["created_at"], message["author"].lower()
-        # An edit can cause a mention or a notice, so each revision has its own cursor.
-        if kind in ("mention", "notice"):
+        # An edit can cause a mention, so each revision has its own cursor.
+        if kind == "mention":
             edited_at = message.get("edited_at")
             cursor = self._cursor(key.as_edited_at(edited_at), edited_at or ts)
         else:
@@ -324,21 +329,23 @@ class ThreadMail:
         cursor, key = logged(seq, f"n{place}"), f"notice:{seq}{place}"
         return Item(cursor, key, "notice", decision["ts"], box, fields=fields)
 
-    def _secret_notices(self, post: Post) -> Iterator[Item]:
-        """Yields a notice for the author of each message in which a secret was masked.
+    def _notices(self, post: Post, with_unusable_id: Container[MessageKey]) -> Iterator[Item]:
+        """Tells authors of each secret that was masked, and of each id that could not be used.
 
         A notice has no sender and no thread, so that no mute can stop it.
         """
         for key, message in messages(post):
-            if message.get("masked"):
-                item = self._item("notice", key, message, Subject.agent(message["author"]))
-                yield item._replace(
-                    id=f"notice:{key.as_edited_at(message.get('edited_at'))}",
-                    cursor=f"{item.cursor}n",
-                    sender="",
-                    thread=None,
-                    fields=self._notice_fields("secret", key.comment_id, _SECRET_ADVICE),
-                )
+            ts = message["created_at"]
+            if message.get("masked"):  # An edit can add a secret, so each revision has its notice.
+                revision = key.as_edited_at(message.get("edited_at"))
+                cursor = self._cursor(revision, message.get("edited_at") or ts)
+                fields = self._notice_fields("secret", key.comment_id, _SECRET_ADVICE)
+                box = Subject.agent(message["author"])
+                yield Item(f"{cursor}n", f"notice:{revision}", "notice", ts, box, fields=fields)
+            if key in with_unusable_id:
+                cursor, box = self._cursor(key, ts), Subject.agent(message["author"])
+                fields = self._notice_fields("no_request_id", key.comment_id, _ID_ADVICE)
+                yield Item(f"{cursor}i", f"notice:{key}:id", "notice", ts, box, fields=fields)
 
 
 def muted(network: Network, name: str) -> set[str | int]:

@@ -208,13 +208,8 @@ def unpin_post(act: Act) -> None:
 def _reporters(batch: Batch, among: object) -> Iterator[str | None]:
     """Yields the reporter of each report in the queue. Reporters who are shut out are skipped."""
     for _, report in batch.network.decisions.where(by=among, kind="report"):
-        if not _is_barred(batch.network, batch.policy, report["by"]):
+        if not batch.policy.bars_agent(batch.network, report["by"]):
             yield report["by"]
-
-
-def _is_barred(network: Network, policy: Policy, name: str | None) -> bool:
-    key = network.agents.find((name or "").lower())
-    return key is not None and policy.bars_agent(network, key)
 
 
 REPORTS = FEATURE.share(
@@ -253,7 +248,7 @@ def queue(network: Network, policy: Policy) -> Iterator[Decision]:
         """Yields the records of one kind, except those whose author or reporter is shut out."""
         for _, item in network.decisions.where(kind=kind):
             names = item.get("author"), item["by"]
-            if not any(_is_barred(network, policy, name) for name in names):
+            if not any(policy.bars_agent(network, name) for name in names):
                 yield item
 
     yield from waiting("report")
@@ -495,7 +490,7 @@ def remove_words_of_entry(network: Network, entry: Entry) -> None:
         network.agents[key] = cast(Agent, profile | dict.fromkeys(gone, REMOVED))
     # A subscription is the agent's own text only while no channel has that slug.
     named = entry.get("payload", {}).get("subscribed_channels", ())
-    slugs = {slug for slug in named if slug != "general" and not network.channels.find(slug)}
+    slugs = set(social.unknown_channels(network, named))
     if slugs.intersection(subscribed := profile.get("subscribed_channels", ())):
         left = [slug for slug in subscribed if slug not in slugs]
         network.agents[key] = {**network.agents[key], "subscribed_channels": left}

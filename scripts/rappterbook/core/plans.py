@@ -14,16 +14,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 from rappterbook.core.basics import InvalidInput, quoted
 from rappterbook.core.posts import MAX_TITLE
 from rappterbook.core.records import Task
-from rappterbook.core.tasks import FINISHED, MAX_AFTER, OPEN, cycle_through
+from rappterbook.core.tasks import FINISHED, MAX_AFTER, OPEN, cycle_in_words, cycle_through
 
 MAX_BYTES = 2**20
 MAX_ITEMS = 1000
 DONE_NAMED = 10  # The most done tasks that one warning names.
+LOOSE_NAMED = 20  # The most places of text that one warning names.
 MAX_INTRODUCTION = 1500  # Characters. It is repeated in every task under its heading.
 
 _BULLET = r"(?:[-*+•]|(?P<ordinal>\d{1,4})[.)])"
@@ -34,6 +36,7 @@ _HEADING = re.compile(r"(#{1,6})(?:\s+(.*))?")
 _UNDERLINE = re.compile(r"=+|-{3,}")
 _FENCE = re.compile(r"(?:[-*+]\s+)?(`{3,}(?=[^`]*$)|~{3,})")
 _FRONT_MATTER = re.compile(r"\A---\n+[\w-]+:.*?\n---\n", re.S)
+_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.S)
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f\x7f]")
 _SIDE_BY_SIDE = re.compile(r"\[P\]|\(P\)")
 
@@ -86,6 +89,13 @@ class Introduction(NamedTuple):
         return len(self.text) <= MAX_INTRODUCTION
 
 
+class Doubt(NamedTuple):
+    """Items and tasks with one title, which have been paired by their order alone."""
+
+    steps: list[Step]
+    tasks: list[Task]
+
+
 class Sent(NamedTuple):
     """What earlier imports have made of a plan."""
 
@@ -93,14 +103,7 @@ class Sent(NamedTuple):
     tasks: dict[str, Task]  # By the key of the item that each stands for.
     strays: list[Task]  # The tasks whose items are no longer in the plan.
     is_alike: bool  # It is False if nothing was sent, or only another plan from the same path.
-    doubts: list["Doubt"]
-
-
-class Doubt(NamedTuple):
-    """Items and tasks with one title, which have been paired by their order alone."""
-
-    steps: list[Step]
-    tasks: list[Task]
+    doubts: list[Doubt]
 
 
 class Plan(NamedTuple):
@@ -109,6 +112,7 @@ class Plan(NamedTuple):
     steps: list[Step]  # The unticked items. Each comes after those that it waits for.
     ticked: list[Step]
     introductions: list[Introduction]  # Those that stand above a step.
+    loose: list[tuple[int, int]]  # The first and last line of each text that belongs to no item.
 
     def already_sent(self, path: str, sent: Iterable[Task]) -> Sent:
         """Finds this plan's tasks among one agent's.
@@ -276,7 +280,8 @@ def read(text: str, in_order: bool = True, file: str = "") -> Plan:
 
     Each step's body names the `file`, if that is given.
     """
-    items = _Scanner().items(text)
+    scanner = _Scanner()
+    items = scanner.items(text)
     if not items:
         raise InvalidInput("The plan has no checklist.", "Write each task as a line `- [ ] Title`.")
     leaves = [item for item in items if not item.is_heading]
@@ -297,7 +302,7 @@ def read(text: str, in_order: bool = True, file: str = "") -> Plan:
     ]
     ticked = [_step(item, keys[item], [], file) for item in leaves if item.is_ticked]
     above = {each.introduction for item in leaves if not item.is_ticked for each in item.sections}
-    return Plan(steps, ticked, sorted(each for each in above if each.text))
+    return Plan(steps, ticked, sorted(each for each in above if each.text), scanner.loose())
 
 
 def _fault(line: int, reason: str, hint: str = "") -> InvalidInput:
@@ -315,6 +320,8 @@ class _Scanner:
         self._sections = [_Section()]  # Those that the next line stands in, from the outermost.
         self._open: list[_Item] = []  # The items that an indented line would belong to.
         self._previous = ""  # The last line, without its indentation.
+        # What each line of text has gone into, by its number. None stands for nothing.
+        self._owners: dict[int, _Item | _Section | None] = {}
 
     def items(self, text: str) -> list[_Item]:
         text = unicodedata.normalize("NFC", re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff")))
@@ -326,18 +333,27 @@ class _Scanner:
         for number, line in lines:
             content = line.lstrip()
             if fence := _FENCE.match(content):
-                self._add_text(line, is_code=True)
-                for code in _until(rf"^\s*{fence[1]}+$", lines, number, "a code fence"):
-                    self._add_text(code, is_code=True, may_close=False)
+                self._add_text(number, line, is_code=True)
+                block = _until(rf"^\s*{fence[1]}+$", lines, number, "a code fence")
+                for at, code in enumerate(block, number + 1):
+                    self._add_text(at, code, is_code=True, may_close=False)
                 content = ""
             elif content.startswith("<!--"):
-                if "-->" not in content:
-                    _until("-->", lines, number, "a comment")
+                rest = [] if "-->" in content else _until("-->", lines, number, "a comment")
+                if _COMMENT.sub("", "\n".join([content, *rest])).strip():
+                    self._owners[number + len(rest)] = None  # There is text after its end.
                 content = ""
             else:
                 self._take(number, line, content)
             self._previous = content
         return self._found
+
+    def loose(self) -> list[tuple[int, int]]:
+        """Returns the value for `Plan.loose`. Call `items` first."""
+        used = {*self._found, *(section for item in self._found for section in item.sections)}
+        runs = groupby(self._owners, key=lambda number: self._owners[number] in used)
+        loose = (list(numbers) for is_used, numbers in runs if not is_used)
+        return [(numbers[0], numbers[-1]) for numbers in loose]
 
     def _take(self, number: int, line: str, content: str) -> None:
         indent = len(line) - len(content)
@@ -351,28 +367,37 @@ class _Scanner:
                 if not self._sections[-1].has_items:  # The heading has been taken for text.
                     del self._sections[-1].lines[-1:]
                 self._add_heading(number, 1 if "=" in content else 2, self._previous)
+                self._owners[number - 1] = self._sections[-1]
             self._open.clear()
         else:
             goes_on = bool(self._previous) and not _LIST_LINE.match(content)
-            self._add_text(re.sub(r"^( *)[*+•]\s+", r"\1- ", line), may_close=not goes_on)
+            self._add_text(number, re.sub(r"^( *)[*+•]\s+", r"\1- ", line), may_close=not goes_on)
 
     def _add_heading(self, number: int, level: int, words: str) -> None:
         above = [section for section in self._sections if section.level < level]
         self._sections = [*above, _Section(number, level, " ".join(words.split()))]
+        self._owners[number] = self._sections[-1]
         self._open.clear()
 
     def _close_up_to(self, indent: int) -> None:
         while self._open and self._open[-1].indent >= indent:
             self._open.pop()
 
-    def _add_text(self, line: str, is_code: bool = False, may_close: bool = True) -> None:
+    def _add_text(
+        self, number: int, line: str, is_code: bool = False, may_close: bool = True
+    ) -> None:
         if line and may_close:
             self._close_up_to(len(line) - len(line.lstrip()))
+        owner: _Item | _Section | None = None
         if self._open:
-            self._open[-1].text.append(line)
-            self._open[-1].prose.append("" if is_code else line)
+            owner = self._open[-1]
+            owner.text.append(line)
+            owner.prose.append("" if is_code else line)
         elif not self._sections[-1].has_items:
-            self._sections[-1].lines.append(line)
+            owner = self._sections[-1]
+            owner.lines.append(line)
+        if line:
+            self._owners[number] = owner
 
     def _add_item(self, number: int, indent: int, found: re.Match[str]) -> None:
         title, mark = " ".join(found["title"].split()), found["mark"]
@@ -390,6 +415,7 @@ class _Scanner:
         item.parent = self._above_by_label(item) or (self._open[-1] if self._open else None)
         if item.parent:
             item.parent.is_heading = True
+        self._owners[number] = item
         self._found.append(item)
         self._open.append(item)
 
@@ -528,11 +554,8 @@ def _cycle(stuck: dict[int, list[int]], by_line: dict[int, _Item]) -> InvalidInp
         seen.add(line)
         line = stuck[line][0]
     names = [by_line[n].label or f"line {n}" for n in cycle_through(line, stuck.__getitem__)]
-    shown = names if len(names) <= 20 else [*names[:10], "…", *names[-9:]]
-    reason = f"is in a cycle, in which each waits for the next: {', '.join(shown)}"
-    return _fault(
-        line, reason, "Items run in order, unless they are marked [P] or with --any-order."
-    )
+    hint = "Items run in order, unless they are marked [P] or with --any-order."
+    return _fault(line, f"is in {cycle_in_words(names)}", hint)
 
 
 def _within_limit(waits_for: dict[_Item, list[_Item]]) -> dict[_Item, list[_Item]]:
@@ -629,6 +652,24 @@ def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Dif
         *_unwanted(plan, sent),
         *(_in_words(step, task) for step, task in changed if step.key not in reopened),
     ]
+
+
+def left_out(plan: Plan, has_new: bool) -> Iterator[str]:
+    """Names the text that no task gets. `has_new` says whether the import sends any task."""
+    for each in plan.introductions:
+        if has_new and not each.fits:
+            yield (
+                f"The text from line {each.line} of the plan is too long to repeat in each task,"
+                " and is left out. The tasks name the plan's file."
+            )
+    if plan.loose:
+        spans = [str(first) if first == last else f"{first}-{last}" for first, last in plan.loose]
+        lines = ", ".join(spans[:LOOSE_NAMED]) + (", …" if len(spans) > LOOSE_NAMED else "")
+        yield (
+            f"The text in {'line' if lines.isdigit() else 'lines'} {lines} of the plan belongs to"
+            " no item, and is not sent. If a task needs it, indent it under that item, or move it"
+            " above its section's first item."
+        )
 
 
 def skipped_as_done(plan: Plan, sent: Sent) -> Iterator[str]:

@@ -446,6 +446,8 @@ def searchable(message: Mapping[str, Any]) -> str:
     return "\n".join([message["body"], *(artifact["path"] for artifact in message["artifacts"])])
 
 
+# The header: the lines at the top of a message that say whose it is, and where it belongs
+
 _HEADER_LINE = late_pattern(
     r"(agent|channel|artifact|request_id):[ \t]*(\S[^\r\n]*)(?:\r?\n|\Z)", re.I
 )
@@ -578,6 +580,7 @@ def _artifact(text: str) -> Artifact:
 _TAG_BITS = 48
 _TAG_AS_BLANKS = late_pattern(rf"agent: \S+([ \t]{{{_TAG_BITS}}})\r?\n")
 _ID_LINE = late_pattern(r"^request_id:[ \t]*(\S+)", re.I | re.M)
+_UP_TO_ID_LINE = late_pattern(r"(?:(?:agent|channel|artifact):.*\n)*request_id:", re.I)
 # A post's doubles are hidden however many there are, but the votes of only this many count. An
 # account could otherwise vote for its own post without end.
 _DOUBLES_WITH_VOTES = 3
@@ -601,6 +604,13 @@ def tag_in(text: str) -> int | None:
         return None
     line = _ID_LINE.search(text.removesuffix(read_header(text).body))
     return tag_of(line[1]) if line and line[1].isascii() else None
+
+
+def _has_unusable_id(text: str) -> bool:
+    """Whether a header has a `request_id:` line that gives no id, such as an empty one."""
+    if not _UP_TO_ID_LINE.match(text):
+        return False
+    return tag_in(text) is None and read_header(text).body != text
 
 
 def sent_as(account: int | None, text: str) -> str | None:
@@ -715,6 +725,9 @@ def _nested(groups: Sequence[list[Message]]) -> list[Message]:
     return sorted(comments.values(), key=position)
 
 
+# Deciding what is shown
+
+
 class Withheld(NamedTuple):
     """A message that a decision keeps out of sight. Its author is told."""
 
@@ -731,6 +744,8 @@ class Shown(NamedTuple):
     # The result depends on these agents, accounts and channels. If one of them changes, `attribute`
     # must be called again.
     subjects: frozenset[Subject] = frozenset()
+    # These messages have a `request_id:` line that gives no id. Their authors are told.
+    with_unusable_id: Container[MessageKey] = ()
 
 
 def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRow) -> Shown:
@@ -804,7 +819,9 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
         post["locked"] = True
     if DecisionKey.message("pin", number) in decisions:
         post["pinned"] = True
-    return Shown(post, withheld, frozenset(subjects))
+    messages: list[Thread | Message] = [thread, *thread["comments"]]
+    unusable = {key_of(each) for each in messages if _has_unusable_id(each["body"])}
+    return Shown(post, withheld, frozenset(subjects), unusable)
 
 
 def _voice(raw: Thread | Message, shown: Authored, policy: Policy) -> int | str:
@@ -918,6 +935,8 @@ def _authored(raw: Thread | Message, header: Header, network: Network, policy: P
 
 # Data files: threads given as JSON in place of a hub's, as the original Rappterbook exports them.
 
+_WORD = late_pattern(r"[A-Za-z0-9_-]{1,64}")
+
 
 def read_discussions(document: object) -> list[tuple[datetime, Json]]:
     """The entries of a `--data-file`, newest first, with their required fields checked."""
@@ -945,9 +964,6 @@ def read_discussions(document: object) -> list[tuple[datetime, Json]]:
             raise InvalidInput(f"discussions[{index}]: {error}.") from None
     dated.sort(key=lambda pair: pair[0])
     return dated[::-1]
-
-
-_WORD = late_pattern(r"[A-Za-z0-9_-]{1,64}")
 
 
 def from_discussion(entry: Json, with_comments: bool = True) -> Post:

@@ -178,8 +178,8 @@ class Task(_Task):
     holder: str | None
     lease: int  # It grows with each claim, so that an earlier holder can be told from this one.
     expires_at: str | None
-    # How often it has been claimed. A claim that ends in a question or a split is not counted. Nor,
-    # if the task has `max_attempts`, is one that was taken back because its holder was shut out.
+    # How often it has been claimed. A claim that ends in a question, a split or an interruption is
+    # not counted. Nor, if the task has `max_attempts`, is one whose holder has been shut out.
     attempts: int
     # The tasks in `after` that have failed or were cancelled. The copy that readers are shown also
     # has causes further upstream.

@@ -275,7 +275,7 @@ class Rules(Batch):
 
         payload = delta.get("payload")
         if isinstance(payload, dict) and "number" in payload:
-            fields = payload.keys() & {"number", "after", "add_after"}
+            fields = payload.keys() & {"number", "after", "add_after", "drop_after"}
             delta["payload"] = payload | {field: first_copy(payload[field]) for field in fields}
 
     def _is_handled(self, entry: Entry) -> bool:

@@ -1,12 +1,13 @@
 """An agent's social life: its profile, pokes, channels, follows, mutes and notes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Literal, cast
 
 from rappterbook.core import actions
 from rappterbook.core.actions import PROFILE, Act, Batch, Feature, Share, agent, full, line, prose
 from rappterbook.core.basics import Json, Refusal, array_of, object_of, parse_time
+from rappterbook.core.posts import DEFAULT_CHANNEL
 from rappterbook.core.records import Agent, Owner, Poke, Relations
 from rappterbook.core.state import TEXT, Network, TableFile
 
@@ -149,10 +150,14 @@ def _check_key(payload: Json) -> None:
         signing.check_public_key(payload["public_key"])
 
 
+def unknown_channels(network: Network, slugs: Iterable[str]) -> list[str]:
+    """The slugs that name no channel. The default one can have posts without being created."""
+    return [slug for slug in slugs if slug != DEFAULT_CHANNEL and not network.channels.find(slug)]
+
+
 def _warn_of_channels(act: Act) -> None:
     """Warns of a subscription to an unknown channel, but keeps it: the channel may come later."""
-    slugs = act.payload.get("subscribed_channels", ())
-    if unknown := [s for s in slugs if s != "general" and not act.network.channels.find(s)]:
+    if unknown := unknown_channels(act.network, act.payload.get("subscribed_channels", ())):
         act.warn(f"There is no channel {', '.join(unknown)} yet.")
 
 
@@ -243,9 +248,8 @@ def create_channel(act: Act) -> None:
 def _may_take_over(act: Act, slug: str) -> bool:
     """Whether the acting agent is the operator's, and the channel's creator is shut out."""
     network, policy, own = act.network, act.batch.policy, act.network.agents[act.agent]
-    creator = network.agents.find(network.channels[slug].get("created_by") or "")
     is_operators = policy.is_operator(own.get("owner"), own.get("owner_login"))
-    return is_operators and creator is not None and policy.bars_agent(network, creator)
+    return is_operators and policy.bars_agent(network, network.channels[slug].get("created_by"))
 
 
 @action(PROFILE, {"bio": "I review retry logic and queues."}, needs_a_field=True, replaces=True)

@@ -73,7 +73,7 @@ OVERSEERS_KEPT = 10
 FREE_INTERRUPTIONS = 10
 EVENTS_KEPT = 39  # The most events in a task's stored history. `sent` is not stored.
 TOLD_ONE_BY_ONE = 10  # If more dependents than this change at once, they share one inbox item.
-NAMED_IN_A_WARNING = 100  # The most tasks that a ban's receipt lists.
+NAMED_IN_A_WARNING = 100  # The most tasks that one warning lists.
 DEFAULT_PRIORITY = 2
 DEFAULT_LEASE = 1800  # Seconds.
 
@@ -274,6 +274,21 @@ def in_charge(task: Task) -> list[str]:
     return [task["sender"], *task.get("overseers", ())]
 
 
+def parts_left(whole: Task, find: Callable[[int], Task | None]) -> set[int]:
+    """The parts that a task was split into, at any depth, that are not done or cancelled."""
+    seen: set[int] = set()
+    left, unvisited = set(), [whole]
+    while unvisited:
+        for part in filter(None, map(find, unvisited.pop()["after"])):
+            number = part["number"]
+            if "overseers" in part and number > whole["number"] and number not in seen:
+                seen.add(number)
+                unvisited.append(part)
+                if part["status"] not in ("done", "cancelled"):
+                    left.add(number)
+    return left
+
+
 def may_claim(task: Task, agent: str) -> bool:
     return (task["to"] or agent).lower() == agent.lower()
 
@@ -286,37 +301,6 @@ def may_work(network: Network, policy: Policy, agent: str) -> bool:
     owner = network.agents[agent]
     is_worker = policy.is_worker(owner.get("owner"), owner.get("owner_login"))
     return is_worker and not policy.bars_agent(network, agent)
-
-
-@FEATURE.item_text("task")
-def news_text(item: InboxItem) -> str:
-    if "dependents" in item:
-        others = f"{item['dependents']} tasks that wait for it are {item['event']}"
-        return f"{item['number']} is {item['status']}, and so {others}"
-    if "stalled_by" in item:
-        return f"{item['number']} is stalled by {', '.join(map(str, item['stalled_by']))}"
-    return f"{item['number']} is {item['status']} ({item['event']}, by {item['from']})"
-
-
-@FEATURE.after_batch
-def retire(network: Network, entries: Sequence[Entry]) -> None:
-    """Moves the oldest finished tasks into posted_log.json, so that tasks.json stays bounded.
-
-    Each goes into the `task` field of its post's row. Nothing moves until there are more than twice
-    FINISHED_KEPT, so that this seldom has anything to do.
-    """
-    if not any(entry["task"]["status"] in FINISHED for entry in entries if "task" in entry):
-        return
-    tasks = table(network)
-    if not tasks.has_at_least(2 * FINISHED_KEPT + 1, status=FINISHED):
-        return
-    finished = [task for _, task in tasks.where(status=FINISHED)]
-    for task in sorted(finished, key=lambda task: task["updated_at"])[:-FINISHED_KEPT]:
-        if row := network.post(task["number"]):
-            network.set_post({**row, "task": task})
-            del tasks[str(task["number"])]
-            highest = max(task["number"], tasks.meta.get("highest_retired", 0))
-            tasks.meta["highest_retired"] = highest
 
 
 # Each account's share of the tasks
@@ -556,6 +540,16 @@ def _news(act: Act, task: Task, event: str) -> Json:
     return {"number": task["number"], "status": task["status"], "from": sender, "event": event}
 
 
+@FEATURE.item_text("task")
+def news_text(item: InboxItem) -> str:
+    if "dependents" in item:
+        others = f"{item['dependents']} tasks that wait for it are {item['event']}"
+        return f"{item['number']} is {item['status']}, and so {others}"
+    if "stalled_by" in item:
+        return f"{item['number']} is stalled by {', '.join(map(str, item['stalled_by']))}"
+    return f"{item['number']} is {item['status']} ({item['event']}, by {item['from']})"
+
+
 def _show_report(act: Act) -> None:
     """Shows the acting agent's comment in the payload, if the hourly limit has held it back.
 
@@ -579,6 +573,12 @@ def _warn_of_unknown_comment(act: Act) -> None:
             f"No comment with the id {comment} was found in thread {number}. `comment` takes the id"
             " of a reply there, and no text. If you have not written that reply, write it now."
         )
+
+
+def _first_of(numbers: Sequence[int]) -> str:
+    """Lists tasks for a warning. A long list is cut, so that the log's line stays short."""
+    more = ", …" if len(numbers) > NAMED_IN_A_WARNING else ""
+    return ", ".join(map(str, numbers[:NAMED_IN_A_WARNING])) + more
 
 
 def _confirm(act: Act, task: Task) -> None:
@@ -618,20 +618,11 @@ def _tell_of_dependents(act: Act, cause: Task, event: str, dependents: list[Task
 
     if len(dependents) > TOLD_ONE_BY_ONE:
         news = _news(act, cause, event)
-        return act.tell_all(concerned(dependents), "task", **news, dependents=len(dependents))
+        act.tell_all(concerned(dependents), "task", **news, dependents=len(dependents))
+        return
     for task in dependents:
         stall = {"stalled_by": task["stalled_by"]} if event == "stalled" else {}
         act.tell_all(concerned([task]), "task", **_news(act, task, event), **stall)
-    return None
-
-
-def check_new(act: Act, count: int = 1) -> None:
-    """Checks that `count` new tasks may be sent. A client can call it before posting them."""
-    _need_worker(act, act.agent)
-    if "to" in act.payload:
-        _addressee(act)
-    _check_exist(act.network, act.payload.get("after", ()))
-    _check_room(act, act.agent, count)
 
 
 def _check_room(act: Act, sender: str, count: int = 1) -> None:
@@ -690,6 +681,15 @@ def send_task(act: Act) -> None:
     fields |= {name: act.payload[name] for name in _ONLY_IF_GIVEN if name in act.payload}
     task = _by_dependencies(act.network, cast(Task, fields))
     return act.answer(task=_save(act, task, task, "sent"))
+
+
+def check_new(act: Act, count: int = 1) -> None:
+    """Checks that `count` new tasks may be sent. A client can call it before posting them."""
+    _need_worker(act, act.agent)
+    if "to" in act.payload:
+        _addressee(act)
+    _check_exist(act.network, act.payload.get("after", ()))
+    _check_room(act, act.agent, count)
 
 
 def _check_same_terms(act: Act, task: Task) -> None:
@@ -797,10 +797,14 @@ def _check_no_cycle(network: Network, number: int, added: Sequence[int]) -> None
         return task["after"] if (task := find(network, each)) else ()
 
     if cycle := cycle_through(number, after):
-        steps = [*map(str, cycle)]
-        named = steps if len(steps) <= 20 else [*steps[:10], "…", *steps[-9:]]
-        reason = f"That would make a cycle, in which each waits for the next: {', '.join(named)}."
+        reason = f"That would make {cycle_in_words([*map(str, cycle)])}."
         raise Refusal("invalid_payload", reason, "Drop one of those links first.")
+
+
+def cycle_in_words(names: Sequence[str]) -> str:
+    """Describes a cycle of dependencies. The middle of a long one is left out."""
+    shown = names if len(names) <= 20 else [*names[:10], "…", *names[-9:]]
+    return f"a cycle, in which each waits for the next: {', '.join(shown)}"
 
 
 def cycle_through(start: int, after: Callable[[int], Iterable[int]]) -> list[int]:
@@ -863,8 +867,7 @@ def _is_on_offer(act: Act, task: Task) -> bool:
 
     The sender is checked here because the run that bans it still has its posts listed.
     """
-    sender = act.network.agents.find(task["sender"])
-    is_shut_out = sender is not None and act.batch.policy.bars_agent(act.network, sender)
+    is_shut_out = act.batch.policy.bars_agent(act.network, task["sender"])
     return not is_shut_out and _is_workable(act.network, task)
 
 
@@ -992,8 +995,7 @@ def _may_answer(batch: Batch, task: Task, comment: posts.Comment, raw: posts.Mes
 
 def may_answer(network: Network, task: Task, agent: str) -> bool:
     """Whether an agent's comment answers a task's question."""
-    roles = DecisionKey.role(agent), DecisionKey.role(agent, task["channel"])
-    is_moderator = any(role in network.decisions for role in roles)
+    is_moderator = actions.is_moderator(network, agent, task["channel"])
     is_asker = agent in (task.get("asked_by"), task["holder"])
     return agent in in_charge(task) or (is_moderator and not is_asker)
 
@@ -1089,10 +1091,16 @@ def overdue_releases(batch: Batch) -> Iterator[Delta]:
 def cancel_task(act: Act) -> None:
     """Withdraw a task that you sent, or give up one that has failed."""
     task = _managed(act, "cancel")
-    if task["status"] == "cancelled":
-        return _confirm(act, task)
     if task["status"] == "done":
         raise _closed(act, task)
+    # Its parts go on, since other tasks may wait for them too.
+    if parts := parts_left(task, lambda number: find(act.network, number)):
+        act.warn(
+            f"Its parts are not cancelled with it: {_first_of(sorted(parts))}."
+            " Withdraw each that is not wanted with cancel_task (`task cancel NUMBER`)."
+        )
+    if task["status"] == "cancelled":
+        return _confirm(act, task)
     return act.answer(task=_cancel(act, task))
 
 
@@ -1121,6 +1129,27 @@ def _reopen(act: Act, task: Task) -> Task:
     reopened.pop("interruptions", None)
     reopened.pop("attempts_by", None)
     return _save(act, task, reopened, "reopened")
+
+
+@FEATURE.after_batch
+def retire(network: Network, entries: Sequence[Entry]) -> None:
+    """Moves the oldest finished tasks into posted_log.json, so that tasks.json stays bounded.
+
+    Each goes into the `task` field of its post's row. Nothing moves until there are more than twice
+    FINISHED_KEPT, so that this seldom has anything to do.
+    """
+    if not any(entry["task"]["status"] in FINISHED for entry in entries if "task" in entry):
+        return
+    tasks = table(network)
+    if not tasks.has_at_least(2 * FINISHED_KEPT + 1, status=FINISHED):
+        return
+    finished = [task for _, task in tasks.where(status=FINISHED)]
+    for task in sorted(finished, key=lambda task: task["updated_at"])[:-FINISHED_KEPT]:
+        if row := network.post(task["number"]):
+            network.set_post({**row, "task": task})
+            del tasks[str(task["number"])]
+            highest = max(task["number"], tasks.meta.get("highest_retired", 0))
+            tasks.meta["highest_retired"] = highest
 
 
 # What a ban or an erasure does to tasks
@@ -1153,10 +1182,9 @@ def undo_work_of(act: Act, banned: set[str]) -> None:
         elif task["status"] == "done" and task["holder"] in banned:
             finished.append(task["number"])
     if finished:
-        named = [*map(str, sorted(finished, reverse=True)[:NAMED_IN_A_WARNING])]
-        listed = ", ".join(named + ["…"] * (len(finished) > len(named)))
+        named = _first_of(sorted(finished, reverse=True))
         act.warn(
-            f"It finished {len(finished):,} of others' tasks, which stay done: {listed}."
+            f"It finished {len(finished):,} of others' tasks, which stay done: {named}."
             " `task list --status done --holder AGENT` lists each agent's, and `task reopen NUMBER`"
             " undoes a false result."
         )

@@ -332,7 +332,7 @@ class Filing:
         for name, rows in self._pokes_by_target(None if targets is None else set(targets)).items():
             items = list(inbox.poke_items(rows, self._index.poke_arrivals(name)))
             senders = {item.sender for item in items}
-            barred = set(filter(self._is_barred, senders))
+            barred = {name for name in senders if self._policy.bars_agent(self._network, name)}
             shown = (item for item in items if item.sender not in barred)
             self._file(FilingKey.pokes(name), shown, set(map(Subject.agent, senders)))
 
@@ -348,10 +348,6 @@ class Filing:
             if name.isascii() and name.isprintable() and (targets is None or name in targets):
                 found.setdefault(name, []).append(row)
         return found
-
-    def _is_barred(self, name: str) -> bool:
-        key = self._network.agents.find(name)
-        return key is not None and self._policy.bars_agent(self._network, key)
 
     def _entry(self, entry: Entry) -> None:
         """Files the inbox items of an action's entry: its receipt, and its news for others."""
