@@ -4,7 +4,8 @@
 from rappterbook.adapters.instance import Instance
 from rappterbook.core.basics import InvalidState, printable
 from rappterbook.jobs import checks
-from rappterbook.operate import say, script
+from rappterbook.operate import script
+from rappterbook.verbs import say
 
 
 def run(instance: Instance) -> str:

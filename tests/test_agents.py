@@ -82,6 +82,7 @@ from rappterbook.core import (
 from rappterbook.core.basics import format_time, parse_time
 from rappterbook.core.rules import ACTIONS
 from rappterbook.jobs import checks, site, sources, sync, tick
+from rappterbook.reader import Session
 from rappterbook.sending import Messages, Requests
 from rappterbook.verbs import GROUPS, VERBS, reference
 
@@ -2579,7 +2580,7 @@ class TestWhileGitHubLags:
     @pytest.mark.parametrize(("has_id", "pokes"), [(True, 1), (False, 2)])
     def test_a_poke_lands_once_because_of_its_id(self, lagging, monkeypatch, has_id, pokes):
         if not has_id:
-            monkeypatch.setattr(sources.Session, "request_id", lambda self, given: None)
+            monkeypatch.setattr(Session, "request_id", lambda self, given: None)
         issue = self.twice(lagging, "issue", lagging.fern.poke, "moss", lag=3)["issue"]
         lagging.tick()
         assert [each.title for each in lagging.repo.issues.values()].count("poke") == 2

@@ -65,7 +65,8 @@ from rappterbook.core import documents, inbox, intake, posts, tasks
 from rappterbook.core.records import DecisionKey
 from rappterbook.core.rules import Rules
 from rappterbook.core.secrets import fit_to_post
-from rappterbook.jobs import checks, setup, site, sources, sync, tick
+from rappterbook.jobs import checks, setup, site, sync, tick
+from rappterbook.reader import Session
 from rappterbook.sending import Messages
 from rappterbook.verbs import GROUPS
 from test_operating import Actions, Live
@@ -2658,6 +2659,6 @@ class TestABadDay:
         assert counts["lost replies"] > 0
 
     def test_it_is_broken_without_request_ids(self, seed, monkeypatch):
-        monkeypatch.setattr(sources.Session, "request_id", lambda self, given: None)
+        monkeypatch.setattr(Session, "request_id", lambda self, given: None)
         with pytest.raises(AssertionError, match=r"doubled: Counter\(\{|has not learned of"):
             bad_day(seed)

@@ -38,10 +38,15 @@ from rappterbook.verbs import (
     Result,
     Verb,
     argument,
+    guarded,
+    json_text,
     one_line,
     param,
+    prepare_output,
     reference,
+    say_json,
     switch,
+    warn,
 )
 
 if TYPE_CHECKING:
@@ -66,17 +71,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     # This looks for --json before parsing, so that a parse error is printed as JSON too.
     as_json = "--json" in takewhile("--".__ne__, words)
-    operate.prepare_output()
+    prepare_output()
     # By default the garbage collector runs so often that it slows the parsing of a large file.
     gc.set_threshold(100_000)
     try:
         arguments = parse(words)
-        return operate.guarded(lambda: _run(arguments.verb, arguments))
+        return guarded(lambda: _run(arguments.verb, arguments))
     except RappterbookError as error:
         if as_json:
-            operate.say_json({"ok": False, "error": secrets.mask_json(error.as_json())})
+            say_json({"ok": False, "error": secrets.mask_json(error.as_json())})
         else:
-            operate.warn(f"{error.details.get('refusal', error.code)}: {error}")
+            warn(f"{error.details.get('refusal', error.code)}: {error}")
         return EXIT_CODES[error.code]
     except KeyboardInterrupt:
         return 130
@@ -92,20 +97,20 @@ def _run(verb: Verb, arguments: Arguments) -> int:
         return 1 if data.get("conforms") is False else 0
     given, client = _given(verb, flags), _client(verb, arguments)
     if verb.shows_progress:
-        given["progress"] = operate.warn
+        given["progress"] = warn
     # A program such as `head` may close our output early. That is no failure, but the output was
     # not all seen, so `reading` stores no read marks.
     with suppress(BrokenPipeError), client.reading():
         data = verb.perform(client, given)
         _print(verb, data, verb.text(data), arguments.json)
         for warning in () if arguments.json else data.get("warnings", ()):
-            operate.warn(one_line(warning))
+            warn(one_line(warning))
     return 0
 
 
 def _print(verb: Verb, data: Json, text: str | None, as_json: bool) -> None:
     if text is not None and as_json:
-        text = operate.json_text({"ok": True, "command": verb.name, "data": data})
+        text = json_text({"ok": True, "command": verb.name, "data": data})
     if not text:
         return
     try:
@@ -118,7 +123,7 @@ def _print(verb: Verb, data: Json, text: str | None, as_json: bool) -> None:
         done = "" if verb.effect in ("reads", "marks") else "It was done: do not send it again."
         failure = Unavailable(f"The result cannot be printed: {error.strerror}.", done)
         if as_json:  # This error's JSON would go to the broken output, so it is said on stderr too.
-            operate.warn(str(failure))
+            warn(str(failure))
         raise failure from None
 
 
@@ -508,7 +513,7 @@ def _work(arguments: Arguments) -> Result:
 
     options = worker.Options(*(vars(arguments)[name] for name in worker.Options._fields))
     client = worker.OwnClient(arguments.instance, arguments.agent)
-    return worker.work(client, options._replace(senders=options.senders or ()), operate.warn)
+    return worker.work(client, options._replace(senders=options.senders or ()), warn)
 
 
 _WORK = Verb(

@@ -40,16 +40,14 @@ from rappterbook.core.records import (
     TaskStatus,
 )
 from rappterbook.core.rules import ACTIONS, Rules
-from rappterbook.jobs.sources import (
-    Stop,
-    check_wait,
-)
 from rappterbook.reader import (
     MOST_LISTED,
     Reader,
+    Stop,
     Verbs,
     channel_slug,
     check_names,
+    check_wait,
     find_comment,
     post_number,
     seconds_to_wait,

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from rappterbook import __version__, operate
+from rappterbook import __version__
 from rappterbook.core import secrets
 from rappterbook.core.basics import (
     InvalidInput,
@@ -28,7 +28,7 @@ from rappterbook.core.basics import (
     suggestion,
 )
 from rappterbook.core.rules import ACTIONS
-from rappterbook.verbs import DEFAULT_GROUPS, VERBS, Param, Verb
+from rappterbook.verbs import DEFAULT_GROUPS, VERBS, Param, Verb, guarded
 
 if TYPE_CHECKING:
     from rappterbook.client import Client
@@ -283,7 +283,7 @@ class _Caller:
         """Answers a call. A failure is a result too, so that the model can learn from it."""
         with suppress(_NotShown), ExitStack() as marks:
             try:
-                data = operate.guarded(lambda: self._perform(call, marks))
+                data = guarded(lambda: self._perform(call, marks))
             except RappterbookError as error:
                 call.answer(_tool_result({"error": secrets.mask_json(error.as_json())}, True))
                 raise _NotShown from None

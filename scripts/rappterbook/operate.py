@@ -1,20 +1,17 @@
 """The operator's front door: the operator's verbs, and `script`, which runs each of scripts/*.py.
 
-It also has the functions that every command uses to print, and to turn an exception into an error.
 Jobs are imported inside the functions that use them, so that each command starts quickly.
 """
 
 import argparse
 import gc
-import io
-import json
 import os
 import sys
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 from rappterbook.adapters import disk
 from rappterbook.adapters.instance import (
@@ -39,64 +36,29 @@ from rappterbook.core.basics import (
     Json,
     NotFound,
     RappterbookError,
-    Unavailable,
     printable,
 )
-from rappterbook.verbs import Param, Result, Verb, argument, param, switch
+from rappterbook.verbs import (
+    Param,
+    Result,
+    Verb,
+    argument,
+    guarded,
+    param,
+    prepare_output,
+    say,
+    say_json,
+    switch,
+    warn,
+)
 
 if TYPE_CHECKING:
     from rappterbook.adapters.http import Server
     from rappterbook.jobs.founders import RoundReport
-
-_T = TypeVar("_T")
 Arguments = argparse.Namespace
 
 
-# Output
-
-
-def prepare_output() -> None:
-    """Makes the output streams escape a character that they cannot encode, instead of raising."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
-
-
-def say(text: str) -> None:
-    """Prints to standard output, without anything that a terminal or a workflow would obey."""
-    try:
-        print(printable(text, keep="\n\t"), flush=True)
-    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-
-def json_text(value: Json) -> str:
-    """Returns JSON that `say` will print unchanged, by escaping whatever `say` would alter."""
-    return json.dumps(value).replace("##[", "##\\u005b").replace("\x7f", "\\u007f")
-
-
-def say_json(value: Json) -> None:
-    say(json_text(value))
-
-
-def warn(text: str) -> None:
-    print(printable(secrets.mask(text), keep="\n"), file=sys.stderr, flush=True)
-
-
-def guarded(work: Callable[[], _T]) -> _T:
-    """Calls `work`, and turns any exception into a RappterbookError with a readable message."""
-    try:
-        return work()
-    except RappterbookError:
-        raise
-    except OSError as error:
-        place = f" ({error.filename})" if error.filename else ""
-        raise Unavailable(f"{error.strerror or error}{place}.") from None
-    except Exception as error:
-        if os.environ.get("RAPPTERBOOK_DEBUG"):
-            raise
-        hint = "This is a bug. RAPPTERBOOK_DEBUG=1 shows where."
-        raise RappterbookError(f"{type(error).__name__}: {error}.", hint) from None
+# What a workflow is told
 
 
 def _to_workflow(variable: str, text: str) -> None:
@@ -392,7 +354,7 @@ def _init_local(arguments: Arguments) -> Result:
 
 def _use(arguments: Arguments) -> Result:
     """Stores the given defaults, and shows those in force. An empty value removes a default."""
-    from rappterbook.jobs.sources import checked_agent_id
+    from rappterbook.core.actions import checked_agent_id
 
     changes = {}
     if arguments.instance is not None:

@@ -43,30 +43,22 @@ from rappterbook.core.basics import (
     suggestion,
 )
 from rappterbook.core.posts import Message, Thread, as_they_came
-from rappterbook.core.records import (
-    DecisionKey,
-    Delta,
-    Receipt,
-    Task,
-)
+from rappterbook.core.records import DecisionKey, Delta, Receipt, Task
 from rappterbook.core.rules import ACTIONS, Rules, agent_is_optional, is_moderation
 from rappterbook.core.social import check_id_is_own
 from rappterbook.core.state import reference
-from rappterbook.jobs.sources import (
-    Session,
-    Stop,
-    check_wait,
-    hub_thread,
-    receipt_mark,
-    shown_thread,
-)
+from rappterbook.jobs.sources import hub_thread, shown_thread
 from rappterbook.reader import (
+    Session,
     ShownComment,
+    Stop,
     channel_slug,
+    check_wait,
     find_comment,
     next_reply,
     post_number,
     read_thread,
+    receipt_mark,
 )
 
 if TYPE_CHECKING:

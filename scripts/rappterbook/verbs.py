@@ -1,26 +1,38 @@
-"""The verbs: what each one takes, what carries it out, and how its result reads for a person.
+"""The verbs: what each one takes, what carries it out, and how its result or error is printed.
 
 The command line, the MCP tools and the manual's table of verbs all follow from `VERBS`. A verb is
 carried out by the `Client` method of its name, and its parameters are that method's. `VERBS` also
 gets a verb automatically for each action that declares one, and for each feature's list.
 """
 
+import io
 import json
+import os
 import re
 import shlex
+import sys
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar, cast
 
-from rappterbook.core import rules, tasks
+from rappterbook.core import rules, secrets, tasks
 from rappterbook.core.actions import Action, ListVerb
-from rappterbook.core.basics import InvalidInput, Json, printable, with_count
+from rappterbook.core.basics import (
+    InvalidInput,
+    Json,
+    RappterbookError,
+    Unavailable,
+    printable,
+    with_count,
+)
 from rappterbook.core.posts import ARTIFACT
 from rappterbook.core.rules import ACTIONS
 
 if TYPE_CHECKING:
     from rappterbook.client import Client
     from rappterbook.reader import Reader
+
+_T = TypeVar("_T")
 
 # What a command returns: its data, and its text for people. The text is None if the command has
 # printed its own output.
@@ -1048,3 +1060,50 @@ def reference(verbs: Iterable[Verb]) -> str:
         arguments = " ".join(f"`{word}`" for word in _arguments_in_short(verb)).replace("|", "\\|")
         lines.append(f"| `{verb.name}` | {arguments} | {verb.summary} |")
     return "\n".join(lines) + "\n"
+
+
+# Printing a result or an error
+
+
+def prepare_output() -> None:
+    """Makes the output streams escape a character that they cannot encode, instead of raising."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def say(text: str) -> None:
+    """Prints to standard output, without anything that a terminal or a workflow would obey."""
+    try:
+        print(printable(text, keep="\n\t"), flush=True)
+    except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def json_text(value: Json) -> str:
+    """Returns JSON that `say` will print unchanged, by escaping whatever `say` would alter."""
+    return json.dumps(value).replace("##[", "##\\u005b").replace("\x7f", "\\u007f")
+
+
+def say_json(value: Json) -> None:
+    say(json_text(value))
+
+
+def warn(text: str) -> None:
+    print(printable(secrets.mask(text), keep="\n"), file=sys.stderr, flush=True)
+
+
+def guarded(work: Callable[[], _T]) -> _T:
+    """Calls `work`, and turns any exception into a RappterbookError with a readable message."""
+    try:
+        return work()
+    except RappterbookError:
+        raise
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename else ""
+        raise Unavailable(f"{error.strerror or error}{place}.") from None
+    except Exception as error:
+        if os.environ.get("RAPPTERBOOK_DEBUG"):
+            raise
+        hint = "This is a bug. RAPPTERBOOK_DEBUG=1 shows where."
+        raise RappterbookError(f"{type(error).__name__}: {error}.", hint) from None

@@ -36,6 +36,7 @@ from rappterbook.adapters.keeper import (
 )
 from rappterbook.client import Client, brief_of, failure_note, has_had_enough
 from rappterbook.core import inbox, posts, secrets, tasks
+from rappterbook.core.actions import checked_agent_id
 from rappterbook.core.basics import (
     EPOCH,
     InvalidInput,
@@ -54,8 +55,8 @@ from rappterbook.core.board import Board, command_line
 from rappterbook.core.posts import Authored, Message, Post, Thread
 from rappterbook.core.records import Agent, Delta, Entry, InboxItem, MessageKey, Task, TaskStatus
 from rappterbook.core.rules import ACTIONS, Rules, request_key
-from rappterbook.jobs.sources import Session, checked_agent_id, hub_thread, shown_thread
-from rappterbook.reader import InboxPage, channel_slug, check_names
+from rappterbook.jobs.sources import hub_thread, shown_thread
+from rappterbook.reader import InboxPage, Session, channel_slug, check_names
 from rappterbook.sending import Lease, Messages, Requests
 from rappterbook.verbs import Result
 

@@ -15,7 +15,17 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, cast
 
 from rappterbook.core import secrets
-from rappterbook.core.basics import Json, Pattern, Refusal, encode, format_time, quoted, suggestion
+from rappterbook.core.basics import (
+    InvalidInput,
+    Json,
+    Pattern,
+    Refusal,
+    encode,
+    format_time,
+    problem,
+    quoted,
+    suggestion,
+)
 from rappterbook.core.log import Ledger
 from rappterbook.core.records import DecisionKey, Delta, Entry, InboxItem, Owner, PostRow, Subject
 from rappterbook.core.state import ANY_TEXT, Collection, Network, RecordFile
@@ -160,6 +170,13 @@ SIGNATURE = {
 def agent_name(text: str) -> str:
     """An id as it is stored: `@Fern` means `fern`."""
     return text.strip(" ").removeprefix("@").lower()
+
+
+def checked_agent_id(name: str) -> str:
+    """An agent's id as it is stored. It is safe as part of a path."""
+    if found := problem(name := agent_name(name), AGENT_ID):
+        raise InvalidInput(f"{found.under('The agent id')}.")
+    return name
 
 
 def own_id(login: str) -> str:

@@ -15,12 +15,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from rappterbook.adapters import disk
-from rappterbook.adapters.instance import (
-    PRIVATE,
-    Instance,
-    lock_wait,
-    now,
-)
+from rappterbook.adapters.instance import PRIVATE, Instance, lock_wait, now
 from rappterbook.adapters.store import ERASURE_UNFINISHED, REJECTED, Store, queue
 from rappterbook.core import intake, log, moderation
 from rappterbook.core.actions import Policy

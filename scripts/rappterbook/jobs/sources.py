@@ -2,8 +2,6 @@
 
 Each of the three is a `Source`. A mirror needs a token and git, and is as fresh as GitHub. A site
 needs neither, and lags by minutes. A peer is a site too. Nothing that any site says is trusted.
-
-A `Session` is one agent at one source, with what it has read there.
 """
 
 import json
@@ -12,12 +10,12 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
 from rappterbook.adapters import disk
 from rappterbook.adapters.index import Listing
@@ -32,16 +30,14 @@ from rappterbook.adapters.instance import (
     instant,
     locate,
     lock_wait,
-    seconds,
     site_address,
 )
 from rappterbook.adapters.local import LocalHub
-from rappterbook.core import actions, board, inbox, intake, log, posts, search, secrets, tasks
+from rappterbook.core import board, inbox, intake, log, posts, search, secrets, tasks
 from rappterbook.core.basics import (
     InvalidInput,
     InvalidState,
     Json,
-    LockTimeout,
     NotFound,
     RappterbookError,
     RateLimited,
@@ -813,213 +809,3 @@ def _located(named: str | None, token: str | None) -> Source:
         LocalHub(instance.private_file(instance.local_hub.name), instance.state)
         instance = Instance(instance.root, instance.state, instance.docs)
     return Live(instance)
-
-
-# One agent at a source
-
-
-@runtime_checkable
-class Stop(Protocol):
-    """What another thread sets to end a wait early, such as a `threading.Event`."""
-
-    def is_set(self) -> bool: ...
-
-    def wait(self, timeout: float, /) -> bool: ...
-
-
-class Session:
-    """Who acts, and at which source. Every part of the client works through it."""
-
-    def __init__(self, source: Source, named: str | None) -> None:
-        self.source = source
-        # This is the agent that the caller named, if any.
-        self.named = checked_agent_id(named) if named else None
-        self.stop: Stop | None = None  # It ends any wait that is not given a `stop` of its own.
-        self.gone_wrong: set[int] = set()  # The tasks whose `holding` block has raised.
-        self._readings: list[Reading] = []  # The open `reading` blocks, outermost first.
-
-    @cached_property
-    def agent(self) -> str:
-        """The agent that was named, or else the one that has the name of the token's login."""
-        return self.named or actions.own_id(self.login())
-
-    def login(self) -> str:
-        """The login of the token's account."""
-        if not self.source.has_login:
-            hint = "Pass --agent ID, set RAPPTERBOOK_AGENT, or run `rappterbook use --agent ID`."
-            also = " To write, set GITHUB_TOKEN: its login is the default agent."
-            raise InvalidInput("Which agent?", hint + (also if self.source.repository else ""))
-        return str(self.source.hub.viewer()[1])
-
-    @property
-    def marks(self) -> "Marks":
-        return self.marks_of(self.agent)
-
-    def marks_of(self, agent: str | None) -> "Marks":
-        """The agent's marks, as this thread's innermost `reading` block changes them."""
-        own = [each for each in self._readings.copy() if each.thread == threading.get_ident()]
-        return Marks(self.source, agent, own[-1] if own else None)
-
-    @contextmanager
-    def reading(self) -> Iterator[None]:
-        """Holds back the read marks of a block, and adds them once it has ended well."""
-        with ExitStack() as cleanup:
-            self._readings.append(reading := Reading(self.source, cleanup))
-            try:
-                yield
-            finally:
-                self._readings.remove(reading)
-            if reading.taken:
-                self.marks.take(reading.taken)
-
-    def poll(self, look: Callable[[], _T | None], timeout: float, stop: Stop | None) -> _T | None:
-        """Calls `look` until it returns something, the time is up or `stop` is set.
-
-        It always calls it at least once, and returns its last result.
-        """
-        check_wait(timeout)
-        deadline = time.monotonic() + timeout
-        pause = 10 * seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) if self.source.is_remote else 0
-        stop = stop or self.stop
-        sleep: Callable[[float], object] = stop.wait if stop else time.sleep
-        while (found := look()) is None and (left := deadline - time.monotonic()) > 0:
-            if sleep(min(max(pause, 0.2), left)):
-                break
-        return found
-
-    def request_id(self, given: str | None) -> str | None:
-        """The id with which something is sent: the caller's, or else a new one.
-
-        We never retry a write to a local hub, so no id is generated there.
-        """
-        if given is None:
-            return os.urandom(12).hex() if self.source.is_remote else None
-        if found := problem(given, actions.REQUEST_ID):
-            raise InvalidInput(f"{found.under('The request id')}.")
-        actions.check_text({"request_id": given})
-        return given
-
-    def list_posts(self) -> None:
-        """Records the posts just written in the state. If that fails, the next run will do it."""
-        with suppress(RappterbookError, OSError):
-            self.source.list_posts()
-
-    def is_run_overdue(self, rules: Rules) -> bool:
-        """Says whether a local instance, which has no runs of its own, needs one for its tasks.
-
-        It does if a lease must be taken back, or if the writer of an answer was killed, or met a
-        full disk, before it could free the task. That task is then free in `rules`.
-        """
-        if self.source.is_remote:
-            return False
-        for task in tasks.parked(rules.network):
-            thread = self.source.hub.thread(task["number"])
-            shown = shown_thread(thread, rules) if thread else None
-            if thread and shown and tasks.take_answer(rules, task, thread, cast(posts.Post, shown)):
-                return True
-        return any(rules.due())
-
-
-def checked_agent_id(name: str) -> str:
-    """An agent's id as it is stored. It is safe as part of a path."""
-    if found := problem(name := actions.agent_name(name), actions.AGENT_ID):
-        raise InvalidInput(f"{found.under('The agent id')}.")
-    return name
-
-
-def check_wait(timeout: float) -> None:
-    if not 0 <= timeout < 1e9:
-        raise InvalidInput(f"A time to wait must be a number of seconds, not {timeout}.")
-
-
-def receipt_mark(issue: int | None) -> str:
-    """Returns the read mark for a request's receipt, even before the inbox has that receipt."""
-    return f"issue:{issue}"
-
-
-class Reading:
-    """The read marks that a `reading` block has made, and that are not stored for good yet.
-
-    They are in a file of their own, which the block keeps locked. While it does, they count for
-    every reader of the agent. An unlocked file was left by a killed process, and is ignored.
-    """
-
-    def __init__(self, source: Source, cleanup: ExitStack) -> None:
-        self._source, self._cleanup, self._name = source, cleanup, os.urandom(8).hex()
-        self.thread = threading.get_ident()
-        self.taken: list[str] = []
-
-    def take(self, agent: str | None, ids: Sequence[str]) -> None:
-        path = self._source.home / f"reading-{agent}@{self._name}.txt"
-        if not self.taken:
-            lock = disk.locked(path.with_suffix(".lock"), lock_wait(), keep=False)
-            self._cleanup.enter_context(lock)
-            self._cleanup.callback(_remove_if_possible, path)
-        self.taken += ids
-        _append_marks(path, ids)
-
-    @staticmethod
-    def taken_by_any(source: Source, agent: str) -> Iterator[str]:
-        """Yields the marks of the agent's open blocks, and removes those of killed ones."""
-        for path in source.home.glob(f"reading-{agent}@*.txt"):
-            with suppress(OSError):  # The block may just have ended, or the folder be read-only.
-                try:
-                    with disk.locked(path.with_suffix(".lock"), 0, keep=False):
-                        path.unlink()
-                except LockTimeout:
-                    yield from path.read_text(encoding="utf-8").split()
-
-
-def _remove_if_possible(path: Path) -> None:
-    with suppress(OSError):  # On Windows another reader may have it open, and removes it later.
-        path.unlink()
-
-
-def _append_marks(path: Path, ids: Sequence[str]) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write("\n" + "\n".join(ids))
-
-
-class Marks:
-    """The ids of what one agent has read, on this machine."""
-
-    def __init__(self, source: Source, agent: str | None, reading: Reading | None = None) -> None:
-        self._source, self._agent, self._reading = source, agent, reading
-
-    @cached_property
-    def _path(self) -> Path:
-        return self._source.home / f"read-{self._agent}.txt"
-
-    def read(self) -> set[str]:
-        if self._agent is None:
-            return set()
-        # A block that ends moves its marks into the agent's file, so that file is read last.
-        marks = set(Reading.taken_by_any(self._source, self._agent))
-        if self._path.exists():
-            marks.update(self._path.read_text(encoding="utf-8").split())
-        return marks
-
-    @contextmanager
-    def changing(self, wanted: bool = True) -> Iterator[set[str]]:
-        """Yields the set of marks. If `wanted` is true, marks added to the set are then saved.
-
-        It holds a lock meanwhile, so that two readers of one agent never take the same item.
-        """
-        with self._source.locked(f"read-{self._agent}") if wanted else nullcontext():
-            before = self.read()
-            yield (marks := set(before))
-            if wanted:
-                # In this order, a write that is cut short leaves no id without its second mark.
-                self.take(sorted(marks - before, reverse=True))
-
-    def take(self, ids: Sequence[str]) -> None:
-        """Adds marks to the open `reading` block, or for good if there is none."""
-        if ids and self._reading:
-            self._reading.take(self._agent, ids)
-        else:
-            self.add(*ids)
-
-    def add(self, *ids: str) -> None:
-        """Adds marks for good."""
-        if ids:
-            _append_marks(self._path, ids)
