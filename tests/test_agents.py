@@ -50,6 +50,7 @@ from conftest import (
     call,
     cli,
     comment,
+    empty_network,
     failure,
     filed,
     integration,
@@ -80,7 +81,8 @@ from rappterbook.core import (
     tasks,
 )
 from rappterbook.core.basics import format_time, parse_time
-from rappterbook.core.rules import ACTIONS
+from rappterbook.core.log import Ledger
+from rappterbook.core.rules import ACTIONS, Rules
 from rappterbook.jobs import checks, site, sources, sync, tick
 from rappterbook.reader import Session
 from rappterbook.sending import Messages, Requests
@@ -4079,6 +4081,100 @@ def checklist(*titles):
     return "".join(f"- [ ] {title}\n" for title in titles)
 
 
+class ChangingPlan:
+    """A plan that is edited at random while it is worked on. The rules run in memory."""
+
+    def __init__(self, seed):
+        self.chance, self.made, self.deleted = random.Random(seed), 0, []
+        self.items = [self.new_item() for _ in range(6)]
+        self.network, self.threads = empty_network(), {}  # By number, the text sent and each reply.
+        self.rules = Rules(self.network, Ledger(), actions.Policy(), now())
+        self.act("register_agent", **PROFILE)
+
+    def new_item(self):
+        self.made += 1
+        return {"box": " ", "label": f"T{self.made}", "p": "", "id": self.made, "as": "", "use": 0}
+
+    def text(self):
+        line = "- [{box}] {label} {p}Step {id}{as}\n  Use {use}:\n  - Step {id} says so.\n"
+        return "".join(line.format_map(item) for item in self.items)
+
+    def act(self, action, **payload):
+        delta = {"action": action, "agent_id": "fern", "timestamp": self.rules.ts}
+        entry = self.rules.decide({**delta, "payload": payload})
+        assert entry["outcome"] == "applied", (action, payload, entry["reason"])
+
+    def tasks(self, *statuses):
+        every = (tasks.current(each, now()) for each in tasks.every_task(self.network))
+        return [task for task in every if task["status"] in (statuses or tasks.STATUSES)]
+
+    def edit(self):
+        item, place = self.chance.choice(self.items), self.chance.randrange(len(self.items) + 1)
+        values = {"box": (" ", "x"), "p": ("", "[P] "), "as": ("", " anew"), "use": (0, 1)}
+        what = self.chance.choice([*values, "insert", "delete", "put back", "move", "label"])
+        if what in values:
+            item[what] = values[what][item[what] == values[what][0]]
+        elif what == "label":
+            item["label"] = self.new_item()["label"]
+        elif what == "insert" or (what == "put back" and self.deleted):
+            self.items.insert(place, self.new_item() if what == "insert" else self.deleted.pop())
+        elif len(self.items) > 2:
+            self.items.remove(item)
+            self.items.insert(place, item) if what == "move" else self.deleted.append(item)
+
+    def work(self):
+        for task in self.chance.sample(every := self.tasks(*tasks.OPEN), min(len(every), 3)):
+            ends = {"ready": ["claim"] * 5, "claimed": ["finish"] * 4 + ["fail"]}
+            verb = self.chance.choice([*ends.get(task["status"], [None] * 9), "cancel"])
+            if verb:
+                self.act(f"{verb}_task", number=task["number"])
+
+    def import_plan(self):
+        """Sends what is new, and returns the plan, its tasks and the suggested commands."""
+        plan = plans.read(self.text())
+        sent = plan.already_sent("tasks.md", self.tasks())
+        for step in (step for step in plan.steps if step.key not in sent.tasks):
+            self.threads[number := len(self.threads) + 1] = [f"{step.title}\n{step.body}"]
+            row = {"number": number, "title": step.title, "channel": "general", "author": "fern"}
+            self.network.set_post(row)
+            after = [sent.tasks[key]["number"] for key in step.after]
+            self.act("send_task", number=number, after=after, plan_item=f"{sent.name}/{step.mark}")
+            sent.tasks[step.key] = tasks.current(tasks.find(self.network, number), now())
+        found = plans.differences(plan, sent, lambda ns: {n: self.threads[n][1:] for n in ns})
+        return plan, sent.tasks, [each.command for each in found if each.command]
+
+    def run(self, command):
+        verb, number, *flags = command[command[0] == "task" :]
+        given = dict(zip(flags[::2], flags[1::2], strict=True))
+        self.threads[int(number)] += filter(None, [given.pop("--body", None)])
+        links = {flag[2:].replace("-", "_"): json.loads(f"[{given[flag]}]") for flag in given}
+        if verb != "reply":
+            self.act(f"{verb}_task", number=int(number), **links)
+
+    def awaited(self, task):
+        """The tasks that must be done before this one can start. A held one may end at any time."""
+        earlier = [tasks.find(self.network, number) for number in task["after"]]
+        waiting = (each for each in earlier if each["status"] == "waiting")
+        return set(task["after"]).union(*map(self.awaited, waiting))
+
+    def check(self):
+        plan, by_key, commands = self.import_plan()
+        assert commands == []
+        wanted = {by_key[step.key]["number"] for step in plan.steps}
+        assert {task["number"] for task in self.tasks(*tasks.OPEN)} <= wanted
+        before, done = {}, {task["number"] for task in self.tasks("done")}
+        for step in plan.steps:
+            task, before[step.key] = by_key[step.key], {*step.after}
+            before[step.key].update(*(before[key] for key in step.after))
+            assert task["status"] in ("waiting", "ready", "claimed", "done")
+            earlier = {by_key[key]["number"] for key in before[step.key]}
+            if task["status"] in ("waiting", "ready"):
+                assert self.awaited(task) - done == earlier - done
+            title, _, text = self.threads[task["number"]][-1].partition("\n")
+            assert title.endswith(step.title[step.title.index("Step") :])
+            assert text.strip() == step.body
+
+
 class TestPlans:
     """A Markdown checklist is read as tasks, and what waits for what."""
 
@@ -4256,14 +4352,37 @@ class TestImporting:
         assert "Use pytest, it's 'best'." in briefs[test] and "and FAQ" in briefs[guide]
         assert {record(town.fern, number)["status"] for number in (tidy, drop)} == {"cancelled"}
 
-    @pytest.mark.parametrize("labels", ["1 4 2 3 5", "2 3 4 5 1", "4 1 2 5 3"])
-    def test_the_commands_agree_in_one_round_with_a_task_that_they_reopen(self, here, plan, labels):
-        first = checklist(*(f"T{n} Step {n}" for n in range(1, 6)))
-        second = checklist(*(f"T{n} Step {n}" for n in labels.split())).replace("Step 1", "Redo")
-        for warning in self.import_twice(here, plan, first, 3, second)["warnings"]:
-            run_as_printed(warning[warning.index("rappterbook ") :])
-        assert "warnings" not in here.fern.task_import(plan)
-        assert record(here.fern, 1)["status"] == ("ready" if labels[0] == "1" else "waiting")
+    @pytest.mark.parametrize("first_seed", [0, 30])
+    def test_one_import_and_its_commands_make_the_tasks_agree_with_any_change(self, first_seed):
+        for seed in range(first_seed, first_seed + 30):
+            world = ChangingPlan(seed)
+            for _ in range(8):
+                print(f"Seed {seed}:\n{world.text()}")
+                for command in world.import_plan()[2]:
+                    world.run(command)
+                world.check()
+                for _ in range(world.chance.randint(1, 3)):
+                    world.work(), world.work(), world.edit()
+
+    def test_a_command_that_tells_of_new_text_works_as_it_is_printed(self, here, plan):
+        def suggested(text):
+            plan.write_text(f"- [ ] Build\n  ```\n  {text}\n  make\tb\n  ::a\n  ```\n")
+            return main("task", "import", plan)[2].partition("rappterbook ")[2]
+
+        assert not suggested("use MySQL")
+        for text in ("use Postgres", "use MySQL"):
+            call(*shlex.split(suggested(text)))
+            assert f"```\n{text}\nmake\tb\n" in here.fern.show(1)["comments"][-1]["body"]
+            assert not suggested(text)
+
+    def test_a_step_that_waits_for_as_many_as_it_may_can_wait_for_a_new_one(
+        self, here, plan, monkeypatch
+    ):
+        for module in (plans, tasks):
+            monkeypatch.setattr(module, "MAX_AFTER", 2)
+        first, second = (checklist("[P] A", "[P] B", *new, "Ship") for new in ([], ["Check"]))
+        warning = self.import_twice(here, plan, first, 2, second)["warnings"][-1]
+        assert run_as_printed(warning[warning.index("rappterbook ") :])["after"] == [2, 4]
 
     def test_a_label_makes_an_item_an_old_task_only_in_the_same_plan(self, here, plan):
         def sent(*titles):
@@ -5117,3 +5236,6 @@ class TestTypedClient:
         assert here.fern.wait_reply(number)["reply"]["body"] == "Yes."
         assert failure(here.fern.reply, number, Path("body.md"))["code"] == "invalid_input"
         assert "body=" in failure(here.fern.edit, number, "New text.")["hint"]
+        assert here.fern.task_send("T", "B", priority="High")["priority"] == 1
+        for wrong in (5, None):
+            assert failure(here.fern.holding, wrong)["code"] == "invalid_input"

@@ -9,7 +9,8 @@ def main() -> int:
     """Runs one command in a process that ends with it.
 
     Most commands are over in a tenth of a second, and Python would spend much of that on looking
-    for garbage among the modules: while they load, and again as it exits.
+    for garbage among the modules: while they load, and again as it exits. Looking less often also
+    speeds up the parsing of a large file.
     """
     gc.set_threshold(100_000)
     from rappterbook import cli

@@ -4,7 +4,6 @@ verbs.py declares each verb's parameters and printed text. The operator's verbs 
 """
 
 import argparse
-import gc
 import os
 import re
 import sys
@@ -40,13 +39,13 @@ from rappterbook.verbs import (
     argument,
     guarded,
     json_text,
-    one_line,
     param,
     prepare_output,
     reference,
     say_json,
     switch,
     warn,
+    warn_of,
 )
 
 if TYPE_CHECKING:
@@ -72,8 +71,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     # This looks for --json before parsing, so that a parse error is printed as JSON too.
     as_json = "--json" in takewhile("--".__ne__, words)
     prepare_output()
-    # By default the garbage collector runs so often that it slows the parsing of a large file.
-    gc.set_threshold(100_000)
     try:
         arguments = parse(words)
         return guarded(lambda: _run(arguments.verb, arguments))
@@ -81,7 +78,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if as_json:
             say_json({"ok": False, "error": secrets.mask_json(error.as_json())})
         else:
-            warn(f"{error.details.get('refusal', error.code)}: {error}")
+            warn_of(error)
         return EXIT_CODES[error.code]
     except KeyboardInterrupt:
         return 130
@@ -104,7 +101,7 @@ def _run(verb: Verb, arguments: Arguments) -> int:
         data = verb.perform(client, given)
         _print(verb, data, verb.text(data), arguments.json)
         for warning in () if arguments.json else data.get("warnings", ()):
-            warn(one_line(warning))
+            warn(verb.warning_text(warning))
     return 0
 
 

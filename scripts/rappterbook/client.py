@@ -151,7 +151,7 @@ def _given(**fields: object) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-# The verbs
+# Sending actions and messages
 
 
 class ActionVerbs(Verbs):
@@ -483,6 +483,9 @@ def has_had_enough(task: Task) -> bool:
     return not task.get("max_attempts") and task["attempts"] >= ATTEMPTS
 
 
+# Sharing work
+
+
 class TaskVerbs(Verbs):
     """The verbs that share work.
 
@@ -709,22 +712,30 @@ class TaskVerbs(Verbs):
         With `look_first` it sends nothing if the claim would be refused, so that idle workers do
         not fill the log with refusals.
         """
-        source, claims, wait = self._session.source, Claims(self._session), _patience(timeout)
+        claims, wait = Claims(self._session), _patience(timeout)
         if request_id is None and (receipt := claims.left_behind(fields, wait)):
             return _task_of(receipt)
         if look_first and not Requests(self._session).applied_before("claim_task", {}, request_id):
-            with source.rules() as rules:
-                is_overdue = rules is not None and self._session.is_run_overdue(rules)
-            if is_overdue:
-                self._session.list_posts()
-            if Requests(self._session).rehearse("claim_task", fields) is None:
-                self.task_fetch(channel=fields.get("channel"))
+            self._check_claim(fields)
         # A claim with the caller's id must be the same when it is repeated, so it names no task.
         if self._session.gone_wrong and request_id is None and "number" not in fields:
             with suppress(Refusal):  # Another agent was quicker, so any task will do.
                 if number := self._least_tried(fields.get("channel")):
                     return _task_of(claims.send(fields | {"number": number}, wait, None))
         return _task_of(claims.send(fields, wait, request_id))
+
+    def _check_claim(self, fields: Json) -> None:
+        """Raises the error that a claim would meet, and sends nothing."""
+        session, requests = self._session, Requests(self._session)
+        with session.source.rules() as rules:
+            is_overdue = rules is not None and session.is_run_overdue(rules)
+            if not is_overdue and requests.rehearse_on(rules, "claim_task", fields):
+                return
+        if is_overdue:
+            session.list_posts()
+            requests.rehearse("claim_task", fields)
+        else:  # This client cannot see the state.
+            self.task_fetch(channel=fields.get("channel"))
 
     def _least_tried(self, slug: str | None) -> int | None:
         """Returns the task to claim instead of the next one, if that has raised in `holding`."""
@@ -1119,6 +1130,9 @@ def _name_in_project(file: Path) -> str:
     return printable(path.relative_to(root).as_posix()).replace("`", "'")
 
 
+# Moderating
+
+
 class ModerationVerbs(Verbs):
     """The verbs that report and moderate. A client that names no agent acts as the operator.
 
@@ -1296,6 +1310,9 @@ class ModerationVerbs(Verbs):
             channel=channel,
             reason=reason,
         )
+
+
+# All the verbs together
 
 
 class Client(Reader, ActionVerbs, MessageVerbs, TaskVerbs, ModerationVerbs):

@@ -50,6 +50,7 @@ from rappterbook.verbs import (
     say_json,
     switch,
     warn,
+    warn_of,
 )
 
 if TYPE_CHECKING:
@@ -642,6 +643,6 @@ def script(run: Callable[..., str], about: str | None, *flags: str) -> int:
     try:
         say(guarded(lambda: run(Instance.here(fallback=project_root()), **options)))
     except RappterbookError as error:
-        warn(f"{error.details.get('refusal', error.code)}: {error}")
+        warn_of(error)
         return 1
     return 0

@@ -131,6 +131,11 @@ class Session:
             if reading.taken:
                 self.marks.take(reading.taken)
 
+    @property
+    def pace(self) -> float:
+        """The seconds between writes, which also scales the pauses of a wait. Locally it is 0."""
+        return seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) if self.source.is_remote else 0
+
     def poll(self, look: Callable[[], _T | None], timeout: float, stop: Stop | None) -> _T | None:
         """Calls `look` until it returns something, the time is up or `stop` is set.
 
@@ -138,8 +143,7 @@ class Session:
         """
         check_wait(timeout)
         deadline = time.monotonic() + timeout
-        pause = 10 * seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) if self.source.is_remote else 0
-        stop = stop or self.stop
+        pause, stop = 10 * self.pace, stop or self.stop
         sleep: Callable[[float], object] = stop.wait if stop else time.sleep
         while (found := look()) is None and (left := deadline - time.monotonic()) > 0:
             if sleep(min(max(pause, 0.2), left)):
@@ -330,7 +334,8 @@ def _checking_arguments(method: Callable[..., object]) -> Callable[..., object]:
     @wraps(method)
     def checked(*placed: object, **named: object) -> object:
         # `inspect.signature` would do this, but importing `inspect` would slow every command down.
-        names = method.__code__.co_varnames[: method.__code__.co_argcount]
+        code = getattr(method, "__wrapped__", method).__code__  # A context manager is a wrapper.
+        names = code.co_varnames[: code.co_argcount]
         defaults = dict(zip(reversed(names), reversed(method.__defaults__ or ()), strict=False))
         defaults |= method.__kwdefaults__ or {}
 
@@ -372,6 +377,8 @@ def _as_declared(name: str, value: Any, declared: Any) -> Any:
     choices = get_args(declared) if get_origin(declared) in (Union, UnionType) else (declared,)
     if any(_is_of_type(value, choice) for choice in choices):
         return value
+    if name == "priority" and isinstance(value, str):
+        value = tasks.priority_in_digits(value)
     for choice in choices:
         if get_origin(choice) in _LISTS:
             is_several = isinstance(value, Iterable) and not isinstance(value, _SINGLE)
@@ -947,6 +954,10 @@ class Reader(Verbs):
         """The reports, and then the messages that have been held back, each oldest first."""
         return cast(ItemList, self._file("api/mod/queue.json", "This site has no queue."))
 
+    def mod_log(self) -> ItemList:
+        """The moderators' decisions, with who made each and why, newest first."""
+        return cast(ItemList, self._file("api/mod/log.json", "This site has no moderation log."))
+
     def task_list(
         self,
         *,
@@ -1004,20 +1015,24 @@ class Reader(Verbs):
         On a local instance or a site, a caller that names no agent is told about everyone's tasks.
         """
         session, source = self._session, self._session.source
-        everything = source.board()
         sender = session.agent if session.named or source.has_login else None
+
+        def with_words(everything: board.Board) -> list[int]:
+            first = everything.needing(everything.in_charge_of(sender))[:MOST_NEEDS]
+            return [task["number"] for why, task in first if why in ("question", "failed")]
+
+        everything, threads = source.board_with_threads(with_words)
         own = everything.in_charge_of(sender)
         needing = everything.needing(own)
         if not needing:
             check_names(source, agent=sender)
         first = needing[:MOST_NEEDS]
-        threads = source.threads([t["number"] for why, t in first if why in ("question", "failed")])
 
-        def find_comment(number: int, key: str) -> Comment | None:
+        def comment_of(number: int, key: str) -> Comment | None:
             comments = threads[number]["comments"] if number in threads else []
             return next((comment for comment in comments if comment["id"] == key), None)
 
-        needs = (everything.need(*each, find_comment, source.name, sender) for each in first)
+        needs = (everything.need(*each, comment_of, source.name, sender) for each in first)
         held = [
             Held(number=task["number"], holder=task["holder"], expires_at=task["expires_at"])
             for task in own
@@ -1041,10 +1056,6 @@ class Reader(Verbs):
         }
         return {**status, "others_asked": asked} if asked else status
 
-    def mod_log(self) -> ItemList:
-        """The moderators' decisions, with who made each and why, newest first."""
-        return cast(ItemList, self._file("api/mod/log.json", "This site has no moderation log."))
-
     def _file(self, path: str, missing: str) -> Json:
         """One of the site's files. `missing` is the error's message if there is none."""
         if found := self._session.source.file(path):
@@ -1063,6 +1074,18 @@ def _is_unread(item: InboxItem, read: set[str]) -> bool:
     """A receipt counts as read once its outcome has been returned to the sender."""
     is_read = _has_read(read, item["id"], item, item["type"] == "mention")
     return not is_read and receipt_mark(item.get("issue")) not in read
+
+
+def _page_starts(listed: Iterable[Task]) -> list[int]:
+    """Returns the index of each page's first task. A page holds up to TASK_PAGE_BYTES."""
+    starts, used = [0], 0
+    for place, task in enumerate(listed):
+        size = _TASK_BYTES + len(task["title"].encode("utf-8", "replace")) + 6 * len(task["after"])
+        used += size
+        if used > TASK_PAGE_BYTES:
+            starts.append(place)
+            used = size
+    return starts
 
 
 def _from_peer(records: Iterable[Json], address: str) -> list[Json]:
@@ -1283,18 +1306,6 @@ def _messages(thread: ShownThread) -> list[tuple[MessageKey, ShownThread | Shown
 
 
 # Arguments that several verbs take
-
-
-def _page_starts(listed: Iterable[Task]) -> list[int]:
-    """Returns the index of each page's first task. A page holds up to TASK_PAGE_BYTES."""
-    starts, used = [0], 0
-    for place, task in enumerate(listed):
-        size = _TASK_BYTES + len(task["title"].encode("utf-8", "replace")) + 6 * len(task["after"])
-        used += size
-        if used > TASK_PAGE_BYTES:
-            starts.append(place)
-            used = size
-    return starts
 
 
 def check_names(source: Source, slug: str | None = None, agent: str | None = None) -> None:

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, TypeVar, cast
 
 from rappterbook.adapters import disk
-from rappterbook.adapters.instance import instant, lock_wait, now, seconds
+from rappterbook.adapters.instance import instant, lock_wait, now
 from rappterbook.core import board, inbox, intake, log, markdown, posts, rules, tasks
 from rappterbook.core.actions import Act, not_admitted
 from rappterbook.core.basics import (
@@ -269,14 +269,17 @@ class Requests:
 
         A refusal is raised. The result is None where this client cannot see the state.
         """
-        request = checked_request(self.make(action, payload))
-        account, login = self._source.hub.viewer()
         with self._source.rules() as rules:
-            if rules is None:
-                return None
-            delta = cast(Delta, request)
-            delta.update({"account": account, "login": login, "timestamp": rules.ts})
-            receipt = intake.receipt(rules.decide(delta))
+            return self.rehearse_on(rules, action, payload)
+
+    def rehearse_on(self, rules: Rules | None, action: str, payload: Json) -> Receipt | None:
+        """Like `rehearse`, for a caller that has the state open. It changes `rules`."""
+        delta = cast(Delta, checked_request(self.make(action, payload)))
+        account, login = self._source.hub.viewer()
+        if rules is None:
+            return None
+        delta.update({"account": account, "login": login, "timestamp": rules.ts})
+        receipt = intake.receipt(rules.decide(delta))
         if receipt["outcome"] == "refused":
             raise _refusal(receipt)
         return receipt
@@ -793,8 +796,7 @@ class Lease:
         self._mark: object = None
         # A repeated claim may be of any age, so its lease is renewed at the first chance.
         self._renewed = parse_time(EPOCH) if "duplicate" in task else instant()
-        pace = seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) if session.source.is_remote else 0
-        self.between_looks = min(max(30 * pace, 1), self._length / 6)  # In seconds.
+        self.between_looks = min(max(30 * session.pace, 1), self._length / 6)  # In seconds.
 
     @property
     def task(self) -> Task:
@@ -894,21 +896,23 @@ class PlanImport:
                 new = self._send_at_once(missing, progress)
             done["tasks"] += new
             sent.tasks.update(zip((step.key for step in missing), new, strict=True))
-        warnings += self._differences(sent, author, has_new=bool(missing))
+        warnings += self._differences(sent, author, missing)
         return {**done, "warnings": warnings} if warnings else done
 
-    def _differences(self, sent: "Sent", author: str, has_new: bool) -> Iterator[str]:
+    def _differences(self, sent: "Sent", author: str, new: list["Step"]) -> Iterator[str]:
         """Gives a warning wherever the tasks differ from the plan, with its command, if any."""
         from rappterbook.core import plans
 
         def own_comments(numbers: list[int]) -> dict[int, list[str]]:
+            older = sorted({*numbers} - {self._numbers.get(step.key) for step in new})
+            threads = self._source.threads(older) if older else {}
             return {
                 number: [c["body"] for c in as_they_came(post["comments"]) if c["author"] == author]
-                for number, post in self._source.threads(numbers).items()
+                for number, post in threads.items()
             }
 
-        yield from plans.left_out(self._plan, has_new)
-        if has_new:
+        yield from plans.left_out(self._plan, bool(new))
+        if new:
             yield from plans.skipped_as_done(self._plan, sent)
         for words, command in plans.differences(self._plan, sent, own_comments):
             line = board.command_line(command, author, self._source.name)
@@ -978,7 +982,7 @@ class PlanImport:
             if not is_teammate or rules.policy.bars_agent(rules.network, sender):
                 continue
             if (sent := self._plan.already_sent(path, theirs)).is_alike:
-                first = min(task["number"] for task in (*sent.tasks.values(), *sent.strays))
+                first = min(task["number"] for task in sent.every_task)
                 reason = f"{sender} has already sent this plan, beginning with task {first}."
                 hint = f"To add to it, import it with --agent {sender}."
                 raise InvalidInput(reason, f"{hint} To have all of it done twice, give --again.")

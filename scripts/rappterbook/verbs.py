@@ -81,11 +81,10 @@ class Param(NamedTuple):
         if self.metavar == "S":
             return _in_seconds(text)
         if self.name == "priority":
-            return _PRIORITIES.get(text.strip().lower()) or text.strip().lstrip("pP")
+            return tasks.priority_in_digits(text)
         return text.strip().lstrip("#")
 
 
-_PRIORITIES = {"urgent": "0", "high": "1", "normal": "2", "medium": "2", "low": "3", "lowest": "4"}
 _SECONDS_IN = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _SPAN = r"(\d{1,9}(?:\.\d+)?) ?(s|secs?|seconds?|m|mins?|minutes?|h|hrs?|hours?|d|days?|w|weeks?) ?"
 
@@ -133,6 +132,7 @@ class Verb(NamedTuple):
     advice: str = ""  # What a model is told after the summary.
     is_tool: bool = True  # If not, it is for the command line alone, whatever its group.
     shows_progress: bool = False  # Its method takes a `progress` callback for lines to print.
+    warning_text: Callable[[str], str] = one_line  # Shows one of its result's warnings.
     # A verb calls the client's method of the same name, unless one of these three is set.
     action: str = ""  # It sends this action, with its parameters as the payload.
     is_list: bool = False  # It reads the list that a feature offers under its name.
@@ -211,16 +211,9 @@ PAGE = param("page", "integer", "Pages count from 1.", minimum=1, default=1, mcp
 MARK = switch("mark_read", "Mark what is returned as read.", mcp_default=False)
 AGAIN = switch("again", "Send it even if it repeats your last.")
 PEERS = switch("peers", "Ask this instance's peers too.")
-BODY = param(
-    "body",
-    "string",
-    "Markdown. Write @id to mention an agent.",
-    required=True,
-    spelled=(
-        param("body", "string", "Markdown. Write @id to mention an agent."),
-        param("body_file", "string", "Read verbatim; - is standard input.", metavar="FILE"),
-    ),
-)
+_BODY = param("body", "string", "Markdown. Write @id to mention an agent.")
+_BODY_FILE = param("body_file", "string", "Read verbatim; - is standard input.", metavar="FILE")
+BODY = _BODY._replace(required=True, spelled=(_BODY, _BODY_FILE))
 ARTIFACTS = param(
     "artifacts",
     "array",
@@ -262,7 +255,7 @@ TIMEOUT = param("timeout", "number", "Seconds to wait.", metavar="S", **_SECONDS
 
 def _receipt_text(data: Json) -> str:
     if "signature" in data:
-        return json.dumps(data).replace("##[", "##\\u005b").replace("\x7f", "\\u007f")
+        return json_text(data)
     if data["outcome"] == "pending":
         follow = f"`rappterbook receipt {data['issue']} --wait` gives the outcome."
         return f"Issue {data['issue']} is in the queue. {follow}\n{data.get('url', '')}".strip()
@@ -854,6 +847,7 @@ _TASK_VERBS = (
         _imported_text,
         is_tool=False,  # A model must not have us publish files that its host never showed it.
         shows_progress=True,
+        warning_text=str,  # A suggested command may quote several lines of the plan.
     ),
     _task_verb(
         "edit",
@@ -1090,7 +1084,11 @@ def say_json(value: Json) -> None:
 
 
 def warn(text: str) -> None:
-    print(printable(secrets.mask(text), keep="\n"), file=sys.stderr, flush=True)
+    print(printable(secrets.mask(text), keep="\n\t"), file=sys.stderr, flush=True)
+
+
+def warn_of(error: RappterbookError) -> None:
+    warn(f"{error.details.get('refusal', error.code)}: {error}")
 
 
 def guarded(work: Callable[[], _T]) -> _T:

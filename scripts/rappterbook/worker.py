@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypedDict, TypeVar, cast
 
 from rappterbook.adapters import disk
-from rappterbook.adapters.instance import instant, lock_wait, seconds
+from rappterbook.adapters.instance import instant, lock_wait
 from rappterbook.adapters.keeper import (
     Ended,
     Job,
@@ -201,8 +201,7 @@ class Worker:
         self._slug = channel_slug(options.channel) if options.channel else None
         self._keeper = Keeper()
         self._is_ending = False  # This is set after Ctrl-C, and then no step is retried.
-        pace = seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) if self._source.is_remote else 0
-        self._pause = max(15 * pace, 0.25)  # The seconds between two polls of the instance.
+        self._pause = max(15 * self._session.pace, 0.25)  # The seconds between two polls.
         self._source.hub.viewer()  # It fails at once for a site, or for a bad token.
         with self._source.fetching_once():
             self._prepare()
@@ -1075,7 +1074,8 @@ def work(client: OwnClient, options: Options, say: Callable[[str], object]) -> R
         with suppress(RappterbookError):  # The work is done, and an outage must not hide that.
             left = worker.what_is_left()
     last = {each["number"]: each["status"] for each in worked["attempts"]}
-    return dict(worked), f"{left} {_summary('Tasks', last.values())}"
+    outcomes = ("given back" if status == "ready" else status for status in last.values())
+    return dict(worked), f"{left} {_summary('Tasks', outcomes)}"
 
 
 def _summary(what: str, outcomes: Iterable[str]) -> str:

@@ -77,6 +77,7 @@ def barriers(network: Network, policy: Policy) -> Callable[[Task], Barrier | Non
     A barrier is a moderator's decision, or a setting, that keeps the task from being done.
     """
     decisions, unretired = network.decisions, tasks.table(network)
+    has_decisions = len(decisions) > 0
 
     @cache
     def is_banned(sender: str) -> bool:
@@ -90,7 +91,7 @@ def barriers(network: Network, policy: Policy) -> Callable[[Task], Barrier | Non
         number, is_open = task["number"], task["status"] in tasks.OPEN
         if is_banned(task["sender"]):
             return "banned"
-        if len(decisions):
+        if has_decisions:
             if any(DecisionKey.message(kind, number) in decisions for kind in ("hide", "hold")):
                 return "hidden"
             if network.is_closed(task["channel"]):

@@ -14,13 +14,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
-from rappterbook.core.basics import InvalidInput, quoted
+from rappterbook.core.basics import InvalidInput, printable, quoted
 from rappterbook.core.posts import MAX_TITLE
 from rappterbook.core.records import Task
-from rappterbook.core.tasks import FINISHED, MAX_AFTER, OPEN, cycle_in_words, cycle_through
+from rappterbook.core.tasks import HELD, MAX_AFTER, OPEN, cycle_in_words, cycle_through
 
 MAX_BYTES = 2**20
 MAX_ITEMS = 1000
@@ -61,7 +61,7 @@ class Step(NamedTuple):
     title: str
     body: str
     after: list[str]  # The keys of the steps that it waits for.
-    details: str  # What its body asks for, on one line, without the headings above it.
+    details: str  # What its body asks for, without the headings above it.
     # A later import recognises the item by this hash of its title. It stays the same if the item
     # is relabelled, ticked or moved.
     words: str
@@ -69,8 +69,8 @@ class Step(NamedTuple):
 
     @property
     def version(self) -> str:
-        """A task keeps this, so that a later import can see a change without reading its thread."""
-        return _digest(self.details)[:8]
+        """A task keeps this, so that a later import can see whether the text has changed."""
+        return _digest(" ".join(self.details.split()))[:8]
 
     @property
     def mark(self) -> str:
@@ -104,6 +104,10 @@ class Sent(NamedTuple):
     strays: list[Task]  # The tasks whose items are no longer in the plan.
     is_alike: bool  # It is False if nothing was sent, or only another plan from the same path.
     doubts: list[Doubt]
+
+    @property
+    def every_task(self) -> list[Task]:
+        return [*self.tasks.values(), *self.strays]
 
 
 class Plan(NamedTuple):
@@ -608,7 +612,7 @@ def _step(item: _Item, key: str, after: list[str], file: str) -> Step:
     parts += [f"Part of: {' › '.join(above)}" if above else "", *context]
     body = "\n\n".join(filter(None, parts)) or item.title
     body += f"\n\nFrom the plan `{file}`." if file else ""
-    details = " ".join(" ".join([_text(item), *context]).split())
+    details = "\n\n".join(filter(None, [_text(item), *context]))
     words, place = _digest(f"1 {_words(item.title)}"), _digest("\n".join(map(_words, above)))[:5]
     return Step(item.line, key, title, body, after, details, words, place)
 
@@ -640,18 +644,20 @@ ReadComments = Callable[[list[int]], Mapping[int, list[str]]]
 
 def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Difference]:
     """Compares a plan with its current tasks. The commands work if they are run in this order."""
-    changed = _changed(plan, sent, read_comments)
-    # Only an open task can be edited. So the ended ones are reopened first, and the order is judged
-    # as it will be then.
-    ended = [(step, task) for step, task in changed if task["status"] in FINISHED]
-    reopened: dict[str, Task] = {step.key: {**task, "status": "waiting"} for step, task in ended}
-    return [
-        *_in_doubt(sent),
-        *(_in_words(step, task) for step, task in ended),
-        *_in_order(plan, sent._replace(tasks=sent.tasks | reopened)),
-        *_unwanted(plan, sent),
-        *(_in_words(step, task) for step, task in changed if step.key not in reopened),
-    ]
+    pairs = [(step, task) for step in plan.steps if (task := sent.tasks.get(step.key))]
+    said = read_comments([task["number"] for _, task in pairs])
+    reopenings, replies, expected = [], [], dict(sent.tasks)
+    for step, task in pairs:
+        is_changed = _is_changed(step, task, said.get(task["number"], ()))
+        if task["status"] in ("failed", "cancelled") or (is_changed and task["status"] == "done"):
+            reopenings.append(_reopening(step, task, is_changed))
+            expected[step.key] = {**task, "status": "waiting"}
+        elif is_changed:
+            replies.append(_reply(step, task))
+    # Only an open task can be edited. So the reopenings come first, and the order is judged as it
+    # will be after them.
+    edits = _in_order(plan, sent._replace(tasks=expected))
+    return [*_in_doubt(sent), *reopenings, *edits, *_unwanted(plan, sent), *replies]
 
 
 def left_out(plan: Plan, has_new: bool) -> Iterator[str]:
@@ -723,89 +729,121 @@ def _in_order(plan: Plan, sent: Sent) -> Iterator[Difference]:
     """
     steps = {step.key: step for step in plan.steps}
     keys = {task["number"]: key for key, task in sent.tasks.items()}
-    unfinished = {
-        t["number"] for t in (*sent.tasks.values(), *sent.strays) if t["status"] != "done"
-    }
-    leads_to = _last_steps_awaited(plan, sent)
+    done = {task["number"] for task in sent.every_task if task["status"] == "done"}
+    unfinished = {task["number"] for task in sent.every_task} - done
+    needed, leads_to = _steps_needed(plan, sent), _last_steps_awaited(plan, sent)
     upstream: dict[str, set[str]] = {}
     for place, step in enumerate(plan.steps):
         upstream[step.key] = {*step.after}.union(*(upstream[key] for key in step.after))
         task = sent.tasks.get(step.key)
         if not task or task["status"] not in OPEN:
             continue
-        wanted = (sent.tasks[key] for key in step.after if key in sent.tasks)
-        add = [t["number"] for t in wanted if _is_undone(t) and t["number"] not in task["after"]]
+        wanted = (sent.tasks[key]["number"] for key in needed[step.key] if key in sent.tasks)
+        add = [number for number in wanted if number not in task["after"]]
         drop = [
-            n for n in task["after"] if n in unfinished and keys.get(n) not in upstream[step.key]
+            n
+            for n in task["after"]
+            if (n in unfinished and keys.get(n) not in upstream[step.key])
+            or leads_to.get(n, -1) >= place
         ]
-        drop += [n for n in task["after"] if leads_to.get(n, -1) >= place]
-        unsent = [f"line {steps[key].line}" for key in step.after if key not in sent.tasks]
-        faults, command = [], ["task", "edit", str(task["number"])]
-        if add or unsent:
-            faults.append(f"should wait for {', '.join(map(str, (*add, *unsent)))}")
-            command += ["--add-after", ",".join(map(str, add))]
-        if drop:
-            faults.append(f"should not wait for {', '.join(map(str, drop))}")
-            command += ["--drop-after", ",".join(map(str, drop))]
-        words = f"By line {step.line} of the plan, task {task['number']} {', and '.join(faults)}."
-        if unsent:
-            yield Difference(f"{words} The import will print the command for that.", [])
-        elif faults:
-            yield Difference(f"{words} To change its order", command)
+        too_many = max(len(task["after"]) + len(add) - len(drop) - MAX_AFTER, 0)
+        drop += [n for n in task["after"] if n in done and n not in drop][:too_many]
+        unsent = [f"line {steps[key].line}" for key in needed[step.key] if key not in sent.tasks]
+        if add or drop or unsent:
+            yield _edit(step, task, add, drop, unsent)
+
+
+def _edit(step: Step, task: Task, add: list[int], drop: list[int], unsent: list[str]) -> Difference:
+    faults, command = [], ["task", "edit", str(task["number"])]
+    if add or unsent:
+        faults.append(f"should wait for {', '.join(map(str, (*add, *unsent)))}")
+        command += ["--add-after", ",".join(map(str, add))]
+    if drop:
+        faults.append(f"should not wait for {', '.join(map(str, drop))}")
+        command += ["--drop-after", ",".join(map(str, drop))]
+    words = f"By line {step.line} of the plan, task {task['number']} {', and '.join(faults)}."
+    if task["status"] in HELD and (add or unsent):
+        words += f" {task['holder']} holds it, and goes on unless you then run `task release`."
+    if unsent:
+        return Difference(f"{words} The import will print the command for that.", [])
+    return Difference(f"{words} To change its order", command)
+
+
+def _steps_needed(plan: Plan, sent: Sent) -> dict[str, list[str]]:
+    """Returns the keys of the undone steps that each step's task must wait for, by its own key.
+
+    A task that is done keeps nothing waiting, and one that is held may end at any time. So whatever
+    comes after such a task must itself wait for what comes before it.
+    """
+    statuses = {key: task["status"] for key, task in sent.tasks.items()}
+    needed: dict[str, list[str]] = {}
+    for step in plan.steps:
+        direct = [key for key in step.after if statuses.get(key) != "done"]
+        passed = (key for key in step.after if statuses.get(key) in ("done", *HELD))
+        needed[step.key] = list(dict.fromkeys(chain(direct, *(needed[key] for key in passed))))
+    return needed
 
 
 def _last_steps_awaited(plan: Plan, sent: Sent) -> dict[int, int]:
-    """Finds the done tasks that are linked to open ones, as they are when those are reopened.
+    """Finds the tasks whose links no edit will mend, and that lead by those to an open step.
 
-    It maps each one's number to the place in `plan.steps` of the last open task that it leads to.
+    It maps each one's number to the place in `plan.steps` of the last open step that it leads to.
     """
+    places = {
+        task["number"]: place
+        for place, step in enumerate(plan.steps)
+        if (task := sent.tasks.get(step.key)) and task["status"] in OPEN
+    }
     followers: dict[int, list[int]] = {}
-    for done in (*sent.tasks.values(), *sent.strays):
-        for number in done["after"] if done["status"] == "done" else ():
-            followers.setdefault(number, []).append(done["number"])
-    places: dict[int, int] = {}
-    for place, step in reversed(list(enumerate(plan.steps))):
-        task = sent.tasks.get(step.key)
-        unvisited = [task["number"]] if task and task["status"] in OPEN else []
+    for fixed in (each for each in sent.every_task if each["number"] not in places):
+        for number in fixed["after"]:
+            followers.setdefault(number, []).append(fixed["number"])
+    leads_to: dict[int, int] = {}
+    for start, place in reversed(places.items()):
+        unvisited = [start]
         while unvisited:
-            new = [number for number in followers.get(unvisited.pop(), ()) if number not in places]
-            places.update(dict.fromkeys(new, place))
+            new = [each for each in followers.get(unvisited.pop(), ()) if each not in leads_to]
+            leads_to.update(dict.fromkeys(new, place))
             unvisited += new
-    return places
+    return leads_to
 
 
-def _changed(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[tuple[Step, Task]]:
-    """Finds the items with a new title or new text, unless the task's thread has that already."""
-    changed = [
-        (step, task)
-        for step in plan.steps
-        if (task := sent.tasks.get(step.key)) and task["status"] != "cancelled"
-        if _origin(task)[1:3] not in ((step.words, step.version), (step.words, ""))
-    ]
-    said = read_comments([task["number"] for _, task in changed]) if changed else {}
-
-    def was_told(step: Step, task: Task) -> bool:
-        comments = said.get(task["number"], ())
-        told = [text.strip() for text in comments if text.startswith(_NOW_READS)]
-        return told[-1:] == [_news(step)]
-
-    return [pair for pair in changed if not was_told(*pair)]
+def _is_changed(step: Step, task: Task, comments: Iterable[str]) -> bool:
+    """Whether an item differs from the last text that its task's thread has been given."""
+    if told := [text for text in comments if text.startswith(_NOW_READS)]:
+        return _gist(told[-1]) != _gist(_news(step))
+    return _origin(task)[1:3] not in ((step.words, step.version), (step.words, ""))
 
 
 def _news(step: Step) -> str:
-    return f"{_NOW_READS}{step.title}. {step.details}".strip()
+    return f"{_NOW_READS}{step.title}\n\n{step.details}".strip()
 
 
-def _in_words(step: Step, task: Task) -> Difference:
-    """Says how to bring an item's new text to its task."""
-    number = task["number"]
-    words = f"Line {step.line} of the plan has other text than task {number} was sent with."
-    if _origin(task).words != step.words:
-        words = f"Line {step.line} of the plan is task {number} reworded, and is not sent again."
-        words += " To send it as a new task, give it a new label."
-    if task["status"] in FINISHED:
-        words += f" The task is {task['status']}. Tick the item, or to have it done again"
-        return Difference(words, ["task", "reopen", str(number), "--body", _news(step)])
+def _gist(news: str) -> list[str]:
+    """The words of `_news`, without the item's label and the escapes that printing may add."""
+    title, _, details = news.removeprefix(_NOW_READS).partition("\n")
+    return printable(f"{_words(title)}\n{details}", keep="\n\t").replace("\\", "").split()
+
+
+def _change_in_words(step: Step, task: Task) -> str:
+    if _origin(task).words == step.words:
+        return f"Line {step.line} of the plan has other text than task {task['number']} now has."
+    return (
+        f"Line {step.line} of the plan is task {task['number']} reworded, and is not sent again."
+        " To send it as a new task, give it a new label."
+    )
+
+
+def _reopening(step: Step, task: Task, is_changed: bool) -> Difference:
+    words = f"Line {step.line} of the plan is task {task['number']}, and is not sent again."
+    command = ["task", "reopen", str(task["number"])]
+    if is_changed:
+        words, command = _change_in_words(step, task), [*command, "--body", _news(step)]
+    choice = "Tick the item, or to have it done" + " again" * (task["status"] == "done")
+    return Difference(f"{words} The task is {task['status']}. {choice}", command)
+
+
+def _reply(step: Step, task: Task) -> Difference:
     unparks = ", which also unparks it" if task["status"] == "parked" else ""
-    command = ["reply", str(number), "--body", _news(step)]
-    return Difference(f"{words} To tell its worker{unparks}", command)
+    words = f"{_change_in_words(step, task)} To tell its worker{unparks}"
+    return Difference(words, ["reply", str(task["number"]), "--body", _news(step)])

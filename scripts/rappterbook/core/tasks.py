@@ -75,6 +75,7 @@ EVENTS_KEPT = 39  # The most events in a task's stored history. `sent` is not st
 TOLD_ONE_BY_ONE = 10  # If more dependents than this change at once, they share one inbox item.
 NAMED_IN_A_WARNING = 100  # The most tasks that one warning lists.
 DEFAULT_PRIORITY = 2
+_PRIORITIES = {"urgent": "0", "high": "1", "normal": "2", "medium": "2", "low": "3", "lowest": "4"}
 DEFAULT_LEASE = 1800  # Seconds.
 
 HELD: tuple[TaskStatus, ...] = ("claimed", "blocked")
@@ -139,6 +140,12 @@ _SENDER_TRAITS: Json = {**_TRAITS, "sender": "agent or operator"}
 
 
 # Reading
+
+
+def priority_in_digits(text: str) -> str:
+    """Rewrites a priority as people type it, such as `high` or `P1`. Other text is left alone."""
+    word = text.strip().lower()
+    return _PRIORITIES.get(word) or (word[1:] if re.fullmatch(r"p\d+", word) else text)
 
 
 def table(network: Network) -> Table[Task]:

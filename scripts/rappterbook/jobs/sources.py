@@ -208,9 +208,12 @@ class Source:
         """Returns those of these threads that are shown, reading the state only once."""
         with self.rules() as rules:
             if rules:
-                held = filter(None, map(self.hub.thread, numbers))
-                return {raw["number"]: shown for raw in held if (shown := shown_thread(raw, rules))}
+                return self._from_the_hub(numbers, rules)
         return {number: shown for number in numbers if (shown := self.thread(number))}
+
+    def _from_the_hub(self, numbers: Iterable[int], rules: Rules) -> dict[int, Json]:
+        held = filter(None, map(self.hub.thread, numbers))
+        return {raw["number"]: shown for raw in held if (shown := shown_thread(raw, rules))}
 
     def inbox(self, agent: str, query: Query) -> Json | None:
         """The page of an inbox that a query asks for, or None if the agent has no inbox."""
@@ -275,6 +278,16 @@ class Source:
         # A site of release 1.1 has only the two shorter lists.
         everything = list(self._listed_tasks("all"))
         return Board(everything or [*self._listed_tasks("open"), *self._listed_tasks("finished")])
+
+    def board_with_threads(
+        self, choose: Callable[[Board], Iterable[int]]
+    ) -> tuple[Board, dict[int, Json]]:
+        """Returns the board and the threads that `choose` names, reading the state only once."""
+        with self.rules() as rules:
+            if rules:
+                everything = Board.of(rules.network, rules.policy, rules.instant)
+                return everything, self._from_the_hub(choose(everything), rules)
+        return (everything := self.board()), self.threads(choose(everything))
 
     def search(self, wanted: Wanted) -> tuple[list[Json], bool]:
         """The hits, each with its `text`, and whether everything was searched."""
