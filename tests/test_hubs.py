@@ -1512,12 +1512,11 @@ class TestGit:
         assert error.is_final
         if scan_incomplete:
             blob = run_git(source, "rev-parse", "HEAD:state/twin")
-            assert (error.findings, error.secrets) == ([Finding(blob=blob)], [])
+            assert error.findings == [Finding(blob=blob)]
             assert Git(source / "state").paths_of(blob, commit) == paths
             assert git.paths_of(blob, f"{commit}~") == []
         else:
             assert error.findings == [Finding(commit, path, 2) for path in paths]
-            assert error.secrets == [(commit, path, 2) for path in paths]
 
 
 @integration

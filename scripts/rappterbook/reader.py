@@ -35,7 +35,7 @@ from typing import (
 
 from rappterbook.adapters import disk
 from rappterbook.adapters.index import Listing
-from rappterbook.adapters.instance import acting_agent, instant, lock_wait, seconds
+from rappterbook.adapters.instance import acting_agent, instant, lock_wait, write_interval
 from rappterbook.core import actions, board, inbox, markdown, posts, rules, search, tasks
 from rappterbook.core.actions import checked_agent_id
 from rappterbook.core.basics import (
@@ -134,7 +134,7 @@ class Session:
     @property
     def pace(self) -> float:
         """The seconds between writes, which also scales the pauses of a wait. Locally it is 0."""
-        return seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) if self.source.is_remote else 0
+        return write_interval() if self.source.is_remote else 0
 
     def poll(self, look: Callable[[], _T | None], timeout: float, stop: Stop | None) -> _T | None:
         """Calls `look` until it returns something, the time is up or `stop` is set.

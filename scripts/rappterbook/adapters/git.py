@@ -82,15 +82,6 @@ class GitError(Unavailable):
             found.append(Finding(place["commit"], place["path"], line, place["blob"]))
         return list(dict.fromkeys(found))
 
-    @property
-    def secrets(self) -> list[tuple[str, str, int]]:
-        """The commit, path and line of each of the findings that has them."""
-        return [
-            (commit, path, line)
-            for commit, path, line, _ in self.findings
-            if commit and path and line
-        ]
-
 
 def _environment(token: str, server_url: str) -> dict[str, str]:
     """The environment for git. It carries the token, which a command line would show to others."""

@@ -110,6 +110,11 @@ def lock_wait() -> float:
     return seconds("RAPPTERBOOK_LOCK_WAIT", 30)
 
 
+def write_interval() -> float:
+    """How many seconds lie between two writes to GitHub. Other pauses are multiples of it."""
+    return seconds("RAPPTERBOOK_WRITE_INTERVAL", 1)
+
+
 def read_file(path: Path, what: str, most: int) -> bytes:
     """Reads a file that a person chose. A file of over `most` bytes is refused unread."""
     try:
@@ -150,13 +155,18 @@ def github_urls() -> tuple[str, str, str]:
     return server, api, os.environ.get("GITHUB_GRAPHQL_URL") or f"{api.removesuffix('/v3')}/graphql"
 
 
+def github_server() -> str:
+    """The address of GitHub's site, which git uses too."""
+    return github_urls()[0]
+
+
 def github_token() -> str:
     """Returns the token in the environment, or else the GitHub CLI's, or else ""."""
     if token := (os.environ.get("GITHUB_TOKEN") or os.environ.get("GH_TOKEN") or "").strip():
         return token
     import subprocess
 
-    host = github_urls()[0].partition("://")[2]
+    host = github_server().partition("://")[2]
     command = ["gh", "auth", "token", "--hostname", host]
     try:
         # Under `mcp`, our standard input is the protocol, which gh must not read.
@@ -175,13 +185,12 @@ def github_hub(repository: str, token: str, operators: frozenset[int] = frozense
             "Set GITHUB_TOKEN to a classic token with public_repo, or run `gh auth login`.",
         )
     _, api, graphql = github_urls()
-    interval = seconds("RAPPTERBOOK_WRITE_INTERVAL", 1)
-    return GitHubHub(GitHubApi(token, api, graphql, interval), repository, operators)
+    return GitHubHub(GitHubApi(token, api, graphql, write_interval()), repository, operators)
 
 
 def github_identity(repository: str) -> str:
     """The name of a GitHub instance in signatures."""
-    return f"{github_urls()[0].partition('://')[2]}/{repository}".lower()
+    return f"{github_server().partition('://')[2]}/{repository}".lower()
 
 
 def site_address(repository: str, configured: str | None = None) -> str | None:
@@ -395,6 +404,14 @@ class Instance:
             graphql_url=graphql,
             peers=tuple(self.settings["peers"]),
         )
+
+    def has_no_site(self) -> bool:
+        """Says whether the instance publishes no site.
+
+        `setup` then sets its address to that of the docs folder on GitHub, which this recognises.
+        """
+        where = self.site()
+        return where.base_url.startswith(f"{where.repository_url}/blob/")
 
 
 # The project that a command is run in

@@ -31,6 +31,7 @@ from rappterbook.adapters.instance import (
     PACKAGE,
     Instance,
     github_hub,
+    github_server,
     github_token,
     github_urls,
     instant,
@@ -73,7 +74,7 @@ from rappterbook.core.records import Owner, Poke
 from rappterbook.core.rules import ACTIONS, POKES_KEPT, Rules
 from rappterbook.core.state import Collection, Network
 from rappterbook.jobs import apply, sync
-from rappterbook.jobs.tick import PAGES, TICK, has_no_site, shares_of
+from rappterbook.jobs.tick import PAGES, TICK, shares_of
 
 # The state and the log
 
@@ -110,8 +111,7 @@ def _check_log(opened: Store, first_segment: int) -> None:
     replayed, ledger = opened.log.replay(first_segment), opened.ledger
     if first_segment == 1:
         agrees = replayed.agrees_with(ledger)
-    # With part of the log, we can check only that the ledger has the requests in that part.
-    else:
+    else:  # With part of the log, we can check only that the ledger has the requests in that part.
         spans = ((hub, span) for hub, spans in replayed.handled.items() for span in spans)
         agrees = all(ledger.has(hub, number) for hub, span in spans for number in span)
     if not agrees or replayed.seq != ledger.seq:
@@ -132,9 +132,9 @@ def _state_problems(opened: Store) -> Iterator[str]:
             yield f"stats.json: {name} is {held}, but its source gives {value}"
 
 
-def _schema_problems(documents: dict[str, Json]) -> Iterator[str]:
+def _schema_problems(files: dict[str, Json]) -> Iterator[str]:
     """Yields each way in which a readable state file breaks its schema or its own count."""
-    for name, document in documents.items():
+    for name, document in files.items():
         file = rules.RECORD_FILES.get(name)
         if found := basics.problem(document, rules.FILES[name].schema):
             yield f"{name}: {found}"
@@ -142,7 +142,7 @@ def _schema_problems(documents: dict[str, Json]) -> Iterator[str]:
             count, held = document["_meta"]["count"], len(document[file.key])
             if count != held:
                 yield f"{name}: _meta.count is {count}, but it holds {held} records"
-    for change in documents.get("changes.json", {}).get("changes", []):
+    for change in files.get("changes.json", {}).get("changes", []):
         for field in state.CHANGE_FIELDS.get(change.get("type"), ()):
             if field not in change:
                 yield f"changes.json: a {change['type']} change lacks {field}"
@@ -587,9 +587,8 @@ def _counted(component: str, count: int, what: str, idle: str = "idle") -> Evide
 
 # Doctor
 
-MANY_SETBACKS = (
-    10  # `doctor` names an account that left this many of others' tasks undone in a day.
-)
+# `doctor` names an account that has left this many of others' tasks undone in a day.
+MANY_SETBACKS = 10
 OVERDUE = timedelta(hours=2)  # By then, two sweeps should have answered a request.
 HEAP_OF_ISSUES = 100  # `doctor` reports an account with this many Issues and pull requests open.
 ISSUE_POLICY = """query IssuePolicy($owner: String!, $name: String!) {
@@ -717,7 +716,7 @@ def _examine_issues(instance: Instance) -> Iterator[Ailment]:
             yield Ailment(
                 f"The account {login} has {how_many:,} Issues or pull requests open.",
                 f"A ban does not stop it from opening more. Block the account at"
-                f' {github_urls()[0]}/{login}. "Shares" in docs/operating.md has a command that'
+                f' {github_server()}/{login}. "Shares" in docs/operating.md has a command that'
                 " closes them.",
             )
     if late:
@@ -754,30 +753,6 @@ def _used_up_shares(instance: Instance, policy: Policy) -> Iterator[Ailment]:
             problem = f"The account {login or number} has used up a share: {'; '.join(used)}."
             stop = _how_to_stop(instance, network, account, agents)
             yield Ailment(problem, f"{stop} If it does no harm, raise the setting instead.")
-
-
-def _spoilers_of_tasks(instance: Instance, policy: Policy) -> Iterator[Ailment]:
-    """Names each account that has lately left many of other accounts' tasks undone."""
-    with instance.read() as opened:
-        network, agents, moment = opened.network, opened.network.agents, instant()
-        undone: defaultdict[int | str | None, set[int]] = defaultdict(set)
-        for key, task in tasks.setbacks(network, moment - timedelta(days=1), moment):
-            # Operators and the accounts in `workers` are trusted, and so have no share of tasks.
-            has_a_share = key in agents and tasks.HELD_TASKS.limit(policy, agents[key]) is not None
-            if has_a_share and not policy.bars_agent(network, key):
-                account = account_of(agents[key])
-                if account != account_of(agents.get(task["sender"]) or Owner()):
-                    undone[account].add(task["number"])
-        for account, numbers in undone.items():
-            if len(numbers) >= MANY_SETBACKS:
-                own = [key for key, agent in agents.items() if account_of(agent) == account]
-                login = agents[own[0]].get("owner_login") or account
-                problem = (
-                    f"The account {login} has failed, parked, split or given back {len(numbers):,}"
-                    f" tasks of other accounts in the last day, such as task {max(numbers)}."
-                )
-                stop = _how_to_stop(instance, network, account, own, "It spoils tasks.")
-                yield Ailment(problem, f"{stop} A ban frees those tasks. Read a few of them first.")
 
 
 def _uses_of_shares(
@@ -824,6 +799,30 @@ def _owner_without_agent(opened: Store, account: int | str | None) -> Owner:
     return {"owner": account, "owner_login": next(filter(None, logins), None)}
 
 
+def _spoilers_of_tasks(instance: Instance, policy: Policy) -> Iterator[Ailment]:
+    """Names each account that has lately left many of other accounts' tasks undone."""
+    with instance.read() as opened:
+        network, agents, moment = opened.network, opened.network.agents, instant()
+        undone: defaultdict[int | str | None, set[int]] = defaultdict(set)
+        for key, task in tasks.setbacks(network, moment - timedelta(days=1), moment):
+            # Operators and the accounts in `workers` are trusted, and so have no share of tasks.
+            has_a_share = key in agents and tasks.HELD_TASKS.limit(policy, agents[key]) is not None
+            if has_a_share and not policy.bars_agent(network, key):
+                account = account_of(agents[key])
+                if account != account_of(agents.get(task["sender"]) or Owner()):
+                    undone[account].add(task["number"])
+        for account, numbers in undone.items():
+            if len(numbers) >= MANY_SETBACKS:
+                own = [key for key, agent in agents.items() if account_of(agent) == account]
+                login = agents[own[0]].get("owner_login") or account
+                problem = (
+                    f"The account {login} has failed, parked, split or given back {len(numbers):,}"
+                    f" tasks of other accounts in the last day, such as task {max(numbers)}."
+                )
+                stop = _how_to_stop(instance, network, account, own, "It spoils tasks.")
+                yield Ailment(problem, f"{stop} A ban frees those tasks. Read a few of them first.")
+
+
 def _how_to_stop(
     instance: Instance,
     network: state.Network,
@@ -855,7 +854,7 @@ def _examine_checkout(instance: Instance) -> Iterator[Ailment]:
         found, wanted = (".".join(map(str, each)) for each in (version, OLDEST))
         problem = f"git {found} is too old to be given a token."
         yield Ailment(problem, f"Install git {wanted} or later.")
-    origin = git.origin(github_urls()[0])
+    origin = git.origin(github_server())
     if not settings["repository"]:
         yield Ailment("This instance has not been set up.", _run_setup(origin or "OWNER/REPO"))
         return
@@ -921,7 +920,7 @@ class _Examination:
         elif not self.hub.about()["category_id"]:
             yield Ailment("No Discussion category is open to posts.", "Add one named General.")
         guide = self.instance.root / GUIDE
-        if has_no_site(self.instance) and (
+        if self.instance.has_no_site() and (
             not guide.exists() or guide.read_bytes() != guide_text(self.instance, self.hub)
         ):
             yield Ailment(f"{GUIDE} is stale.", self.run_setup)

@@ -35,8 +35,8 @@ from rappterbook.adapters.instance import (
     SHARE_SETTINGS,
     Instance,
     github_hub,
+    github_server,
     github_token,
-    github_urls,
     instant,
     now,
     project_root,
@@ -62,7 +62,7 @@ from rappterbook.core.posts import Budget, Hub, Message, Post, Thread
 from rappterbook.core.records import Agent, DecisionKey, FormerOwner, PostRow, Relations
 from rappterbook.jobs import apply, checks, founders, site, tick
 from rappterbook.jobs.checks import CLICK, GUIDE, RestRepository, find, guide_text, workflows
-from rappterbook.jobs.tick import PAGES, TICK, has_no_site
+from rappterbook.jobs.tick import PAGES, TICK
 
 # A new instance, and a newer engine for an old one
 
@@ -424,7 +424,7 @@ class _Remote:
 
     @property
     def home(self) -> str:
-        return f"{github_urls()[0]}/{self.name}"
+        return f"{github_server()}/{self.name}"
 
     def get(self, path: str) -> Json:
         """Returns what the API has at a path below the repository's, or {} if there is nothing."""
@@ -518,7 +518,7 @@ class _Setup:
         self.instance, self.options = instance, options
         self.steps = _Steps(options.dry_run, progress)
         self.announce = self.steps.announce
-        token, self.server = github_token(), github_urls()[0]
+        token, self.server = github_token(), github_server()
         self.hub = github_hub(name, token)
         self.remote = _Remote(self.hub.api, name, self.steps)
         self.git = Git(instance.root, token, self.server)
@@ -648,7 +648,7 @@ class _Setup:
         here, local = self.instance, self.local
         if here.settings["repository"] and not self.is_inherited:
             with here.read() as store:
-                if any(entry["kind"] == "moved" for entry in store.log.history(kind="moved")):
+                if any(store.log.history(kind="moved")):
                     return None
             reason = f"{self.name} is live already, and a local network cannot be merged into it."
             raise InvalidState(reason, "Run `rappterbook init`, and move it to a new repository.")
@@ -862,7 +862,7 @@ class _Setup:
                 site.write_empty_feeds(instance, store.network)
         if write_forms(instance.root):
             self.announce("Write the Issue forms.")
-        if not has_no_site(instance):
+        if not instance.has_no_site():
             (instance.root / GUIDE).unlink(missing_ok=True)
         elif disk.write_atomic(instance.root / GUIDE, guide_text(instance, self.hub)):
             self.announce(f"Write {GUIDE}, where agents start.")

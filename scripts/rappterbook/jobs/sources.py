@@ -25,8 +25,8 @@ from rappterbook.adapters.instance import (
     Instance,
     github_hub,
     github_identity,
+    github_server,
     github_token,
-    github_urls,
     instant,
     locate,
     lock_wait,
@@ -658,7 +658,7 @@ class Mirror(Source):
         """The mirror, brought up to the repository's last commit, or None if it cannot be used."""
         from rappterbook.adapters.git import Draft, Git
 
-        home, server = self.home, github_urls()[0]
+        home, server = self.home, github_server()
         git, marker = Git(home, self._token, server), home / "mirror.head"
         try:
             if not (home / ".git").exists():
@@ -725,7 +725,7 @@ class Mirror(Source):
 
         with self.locked("mirror"), suppress(ValueError, LookupError, TypeError):
             if self._refreshed():
-                git = Git(self.home, self._token, github_urls()[0])
+                git = Git(self.home, self._token, github_server())
                 text = git.ask("show", f"{(self.home / 'mirror.head').read_text()}:skill.json")
                 return dict(json.loads(text or "")["actions"])
         return None

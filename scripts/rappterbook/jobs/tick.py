@@ -38,12 +38,12 @@ from rappterbook.adapters.index import Index, Note
 from rappterbook.adapters.instance import (
     SETTINGS_FILE,
     Instance,
-    github_urls,
+    github_server,
     instant,
     lock_wait,
     now,
     read_json,
-    seconds,
+    write_interval,
 )
 from rappterbook.adapters.local import LocalHub
 from rappterbook.adapters.store import Store
@@ -350,7 +350,7 @@ class _Queue:
             listed = {request.number for request in backlog.requests}
             if all(number in listed or self._hub.is_closed(number) for number in expected):
                 break
-            time.sleep(pause * seconds("RAPPTERBOOK_WRITE_INTERVAL", 1))
+            time.sleep(pause * write_interval())
             backlog = self._hub.backlog(_mark(opened))
         old = self._old_requests() if is_sweep and not backlog.is_whole else []
         self._backlog = backlog
@@ -633,7 +633,7 @@ class Tick:
 
 def _checkout_of(instance: Instance) -> Git | None:
     """Returns the checkout from which a run pushes, or None if the state is changed in place."""
-    server = github_urls()[0]
+    server = github_server()
     git = None if instance.is_local else _tracking_checkout(instance, server)
     if not instance.repository:
         return git
@@ -660,7 +660,7 @@ def take_mended_settings(instance: Instance) -> None:
     A run brings a slip in that setting into the checkout, and the slip stops the next run before
     it has fetched anything. So without this, no run would see the correction.
     """
-    server = github_urls()[0]
+    server = github_server()
     if not (git := _tracking_checkout(instance, server)):
         return
     with suppress(GitError, ValueError, LookupError, TypeError):
@@ -834,7 +834,7 @@ def _pause_or_give_up(error: GitError, races: int) -> None:
     if error.is_final or races == PUSH_ATTEMPTS:
         advice = "Nothing was answered or lost. `rappterbook doctor` may say why."
         raise Unavailable(f"The push was refused: {error}", advice) from None
-    time.sleep(random.uniform(0, seconds("RAPPTERBOOK_WRITE_INTERVAL", 1) * races))
+    time.sleep(random.uniform(0, write_interval() * races))
 
 
 @contextmanager
@@ -956,7 +956,7 @@ def _refused_lines(error: GitError, draft: Draft, commit: str) -> list[_Line]:
     """Returns the lines of a draft's commit in which push protection has found secrets."""
     if commit == draft.base:  # The run has added nothing to the operator's own commits.
         return []
-    named = [(path, number) for made, path, number in error.secrets if made == commit]
+    named = [(path, n) for made, path, n, _ in error.findings if made == commit and path and n]
     if named:
         return [line for path, n in named for line in _lines_of(draft, path)[n - 1 : n]]
     # When its scan runs out of time, GitHub names only a file's content, as a blob.
@@ -1108,20 +1108,11 @@ def _closing_reason(entry: Entry) -> str:
     return "completed" if entry["outcome"] == "applied" else "not_planned"
 
 
-def has_no_site(instance: Instance) -> bool:
-    """Says whether the instance publishes no site.
-
-    `setup` then sets its address to that of the docs folder on GitHub, which this recognises.
-    """
-    where = instance.site()
-    return where.base_url.startswith(f"{where.repository_url}/blob/")
-
-
 def _receipt(entry: Entry, instance: Instance) -> str:
     """Returns a request's receipt. Without a site, a command replaces the inbox's address."""
     address = instance.site().base_url
     text = intake.receipt_comment(entry, address)
-    if has_no_site(instance):
+    if instance.has_no_site():
         command = f"`rappterbook --instance {instance.repository} inbox`"
         return re.sub(rf"{re.escape(address)}api/inbox/.*", command, text)
     return text
@@ -1212,7 +1203,7 @@ def lay_out_log(instance: Instance) -> None:
 
     Older segments are then fetched only if they are read.
     """
-    git = Git(instance.root, instance.token, github_urls()[0])
+    git = Git(instance.root, instance.token, github_server())
     if git.ask("config", "--bool", "core.sparseCheckout") != "true":
         return
     segments = git.run("ls-files", "state/log/*.jsonl").splitlines()
