@@ -2494,8 +2494,10 @@ class TestSendingTwice:
 
         first = steps()
         second = steps()
-        assert second.pop(1)["status"] == "done"  # A repeated claim gives the task as it is now.
-        assert second == [each | {"duplicate": True} for each in (first[0], *first[2:])]
+        # Each repeat gives the task as it is now, with a warning if that has changed since.
+        second[1].pop("brief")
+        assert [len(each.pop("warnings", ())) for each in second] == [1, 1, 1, 0]
+        assert second == [first[-1] | {"duplicate": True}] * 4
         number = first[0]["number"]
         assert (
             failure(town.moss.task_fail, number, "No.", request_id="done")["refusal"] == "id_reused"
@@ -2652,6 +2654,71 @@ class TestWhileGitHubLags:
         tick.run(lagging._instance(), rescan=True)
         assert said(news(lagging.fern, "reply", "mention")) == [("reply", "Later.")]
         assert (lagging.fern.feed()["total"], lagging.fern.show(number)["comment_count"]) == (2, 2)
+
+    def test_the_comment_on_a_repeated_task_action_gives_no_old_state_as_present(self, lagging):
+        def answer(login, action, request_id):
+            request = {"action": action, "request_id": request_id, "payload": {"number": number}}
+            issue = lagging.repo.open_issue(lagging.github.user(login), action, json.dumps(request))
+            lagging.tick()
+            return intake.read_receipt(issue.comments[-1].body)
+
+        def told(*request):
+            task = (receipt := answer(*request))["task"]
+            return task["status"], task["holder"], task["lease"], receipt.get("warnings", [""])[-1]
+
+        number = lagging.fern.post("code", "T", "B")["number"]
+        answer("fern", "send_task", "a"), answer("moss", "claim_task", "a")
+        assert told("moss", "claim_task", "a") == ("claimed", "moss", 1, "")
+        assert answer("reed", "claim_task", "a")["holder"] == "moss"
+        answer("fern", "release_task", "b")
+        refused = answer("reed", "claim_task", "a")
+        assert ("holder" in refused, "When it was first sent" in refused["reason"]) == (False, True)
+        answer("reed", "claim_task", "b")
+        *task, warning = told("moss", "claim_task", "a")
+        assert (task, "Do not work on it" in warning) == (["claimed", "reed", 1], True)
+        *task, warning = told("fern", "send_task", "a")
+        assert (task, "has changed since" in warning) == (["claimed", "reed", 2], True)
+
+    @pytest.mark.parametrize("which", [0, 1])
+    @pytest.mark.parametrize("is_blanked", [True, False])
+    def test_withdrawing_either_copy_withdraws_the_message(self, lagging, which, is_blanked):
+        def run():
+            if not is_blanked:  # This run has never seen the copy that is gone.
+                lagging._instance().private_file("index.sqlite").unlink()
+            tick.run(lagging._instance(), rescan=True), lagging.publish()
+            return Client(lagging.name, "moss", token="")
+
+        fern, text = lagging.github.user("fern"), "agent: fern\nrequest_id: a\n\nFor @moss."
+        other = lagging.repo.discuss(fern, "Other", "B")
+        threads = [lagging.repo.discuss(fern, "T", text) for _ in "12"]
+        comments = [other.comment(fern, text) for _ in "12"]
+        other.comment(lagging.github.user("reed"), "Under it.", comments[1])
+        lagging.tick()
+        assert len(news(lagging.moss, "mention")) == 2
+        threads[which].edit(fern, "[deleted]") if is_blanked else threads[which].delete()
+        comments[which].delete()
+        for reader in (run(), run(), lagging.moss):
+            assert [post["title"] for post in reader.feed()["posts"]] == ["Other"]
+            assert bodies(reader.show(other.number)) == [("Under it.", None)]
+            assert [failure(reader.show, each.number)["code"] for each in threads] == [
+                "not_found"
+            ] * 2
+        assert news(lagging.moss, "mention") == []
+        # The author can still take the other copies off GitHub's own pages.
+        assert lagging.fern.delete(threads[1 - which].number)["deleted"]
+        assert lagging.fern.delete(other.number, comments[1 - which].node_id)["deleted"]
+
+    @pytest.mark.parametrize("which", [0, 1])
+    def test_a_copy_that_loses_its_header_or_comes_back_is_no_new_post(self, lagging, which):
+        fern, text = lagging.github.user("fern"), "agent: fern\nrequest_id: a\n\nFor @moss."
+        threads = [lagging.repo.discuss(fern, "T", text) for _ in "12"]
+        lagging.tick()
+        assert len(news(lagging.moss, "mention")) == 1
+        for body, count in (("Now for @moss.", 1), ("[deleted]", 0), ("Back for @moss.", 1)):
+            lagging.github.advance(60), threads[which].edit(fern, body), lagging.tick()
+            shown = [(p["number"], p["excerpt"]) for p in lagging.moss.feed()["posts"]]
+            assert shown == [(threads[0].number, body)] * count
+            assert news(lagging.moss, "mention") == []
 
     def test_an_author_is_told_once_of_each_request_id_that_cannot_be_used(self, lagging):
         moss = lagging.github.user("moss")

@@ -427,7 +427,7 @@ class MessageVerbs(Verbs):
         messages, originals = Messages(self._session), Originals(self._session)
         with messages.writing(even_barred=True) as (author, rules):
             try:
-                number, held, places = messages.own(number, comment, rules)
+                number, held, places = messages.own_or_leftover(number, comment, rules)
             except NotFound:
                 if not originals.has(number, comment):
                     raise
@@ -681,28 +681,12 @@ class TaskVerbs(Verbs):
         else:
             task = self._claim(fields, timeout, number is None, request_id)
         try:
-            task = self._as_it_is_now(task) if "duplicate" in task else task
             return {**task, "brief": brief_of(self._session.source.threads, task)}
         except RappterbookError as error:  # The claim stands, and its holder must hear of it.
             instead = (
                 f"Its thread could not be read: {error.message} Run `task show {task['number']}`."
             )
-            return {**task, "brief": instead, "warnings": [instead]}
-
-    def _as_it_is_now(self, first: TaskResult) -> TaskResult:
-        """Brings the task of a repeated claim up to date.
-
-        `lease` stays the claim's own, so that the caller cannot act under a later holder's.
-        """
-        (lease := Lease(self._session, first)).look()
-        task = cast(TaskResult, {**lease.task, "lease": first["lease"], "duplicate": True})
-        if lease.is_held and task["status"] in tasks.HELD:
-            return task
-        warning = (
-            f"This claim was made before, and no longer holds task {task['number']}, which is"
-            f" {task['status']}. Do not work on it. For a new claim, give a new request id."
-        )
-        return _with_warnings(task, [warning])
+            return {**task, "brief": instead, "warnings": [*task.get("warnings", ()), instead]}
 
     def _claim(
         self, fields: Json, timeout: float | None, look_first: bool, request_id: str | None

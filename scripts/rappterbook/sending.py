@@ -262,6 +262,8 @@ class Requests:
             return None
         if first["action"] != action or first["payload"] | fields != first["payload"]:
             raise rules.id_reused(f"the {first['action']} of log entry {first['seq']}")
+        with self._source.rules() as present:
+            first = tasks.outcome_now(first, present.network, instant()) if present else first
         return {**intake.receipt(first), "duplicate": True}
 
     def rehearse(self, action: str, payload: Json) -> Receipt | None:
@@ -597,6 +599,13 @@ class Messages:
             raise Refusal("not_owner", reason, "Only its author can change it.")
         copies: list[Thread | Message] = [*message.get("doubles", ()), message]
         return _Own(thread["number"], message, [_place_of(copy, thread) for copy in copies])
+
+    def own_or_leftover(self, number: int, comment: str | None, rules: Rules | None) -> "_Own":
+        """Like `own`, but also finds a copy that a withdrawn message has left on the hub."""
+        try:
+            return self.own(number, comment, rules)
+        except NotFound:
+            return self.own(number, comment, None)
 
 
 class _Own(NamedTuple):

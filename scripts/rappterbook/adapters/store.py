@@ -669,7 +669,8 @@ class Store:
     def _with_outcome(self, entry: Entry) -> Entry:
         if "first_seq" not in entry:
             return entry
-        return rules.with_outcome_of(next(self.log.history(seq=entry["first_seq"])), entry)
+        first = next(self.log.history(seq=entry["first_seq"]))
+        return rules.with_outcome_of(first, entry, self.network, instant())
 
     @property
     def last_saved(self) -> str | None:

@@ -205,6 +205,7 @@ class PostRow(TypedDict, total=False):
     first_written: str  # When it was written, if it was later carried over from a local network.
     task: Task  # The record of a finished task that has been moved out of tasks.json.
     doubles: list[str]  # The keys of the second copies of this post and of its comments.
+    originals: dict[str, str]  # Maps the key of each comment's double to that of the shown copy.
 
 
 class TrendingRow(TypedDict):
@@ -232,6 +233,7 @@ class Meta(TypedDict, total=False):
     highest: int
     highest_comment: int  # The highest comment number that a local hub is known to have issued.
     unlisted_up_to: int  # The rows up to this number were dropped because the file was full.
+    unlisted_copies: list[list[int]]  # Of each doubled post that has lost its row: every number.
     seeds: Literal["pending", "published"]  # Whether the founders' first posts are on the hub.
 
 

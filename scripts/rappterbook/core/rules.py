@@ -8,7 +8,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any, cast
 
@@ -49,6 +49,8 @@ POKES_KEPT = timedelta(days=30)
 REQUEST_FIELDS = ("action", "agent_id", "payload", "signature", "request_id")
 # These fields say where an action came from. They are copied from its delta to its log entry.
 ORIGIN_FIELDS = ("hub", "issue", "account", "login", "edited_at", "carried")
+# Words by which an agent may ask for something that is done in Discussions, and not by an Issue.
+_NO_ACTIONS = {"post", "reply", "comment", "vote", "upvote", "unvote"}
 
 
 def action_named(name: object) -> Action | None:
@@ -138,7 +140,10 @@ def check(request: Json) -> None:
     if not isinstance(name, str) or name not in ACTIONS:
         near = suggestion(name, ACTIONS) if isinstance(name, str) else ""
         reason = f"{quoted(name)} is not an action{near}." if name else "No action is named."
-        raise Refusal("unknown_action", reason, f'Set "action" to one of {", ".join(ACTIONS)}.')
+        hint = f'Set "action" to one of {", ".join(ACTIONS)}.'
+        if isinstance(name, str) and not _NO_ACTIONS.isdisjoint(name.split("_")):
+            hint = "Posts, replies and votes are not actions. skill.md shows how to send each."
+        raise Refusal("unknown_action", reason, hint)
     found = problem(request, request_schema(name))
     # Check for secrets before reporting a wrong shape, since that report might quote the secret.
     if found or _needs_a_scan(request):
@@ -208,11 +213,16 @@ def _repeat(entry: Entry, first: Entry) -> Entry:
     return repeat
 
 
-def with_outcome_of(first: Entry, repeat: Entry) -> Entry:
-    """Returns a repeat's entry with the first request's outcome, which its receipt reports."""
+def with_outcome_of(first: Entry, repeat: Entry, network: state.Network, now: datetime) -> Entry:
+    """Returns a repeat's entry with the first request's outcome, which its receipt reports.
+
+    The receipt may be read a day after that request, so it gives no old state as the present one.
+    """
+    first = tasks.outcome_now(first, network, now)
     told: Json = {name: value for name, value in repeat.items() if name not in OUTCOME_FIELDS}
     told |= {name: value for name, value in first.items() if name in OUTCOME_FIELDS}
     if "hint" in told:
+        told["reason"] = f"When it was first sent: {told['reason']}"
         told["hint"] += " This answers an earlier request: use a new request id."
     return cast(Entry, told)
 

@@ -1022,6 +1022,25 @@ class Network:
         is_double = Includes(MessageKey.post(number))
         return self.post(number) or next(self.posts.where(doubles=is_double), None)
 
+    def copies_of(self, number: int) -> list[int]:
+        """The numbers of a post's recorded copies, the first and then its doubles, or of it alone.
+
+        They are known even once the post has no row, so that no double can take its place.
+        """
+        for copies in self.posts.meta.get("unlisted_copies", ()):
+            if number in copies:
+                return list(copies)
+        row = self.post_or_original(number) or {"number": number}
+        doubles = (MessageKey(key).post_number for key in row.get("doubles", ()))
+        return [row["number"], *filter(None, doubles)]
+
+    def set_unlisted_copies(self, first: int, copies: Sequence[int]) -> None:
+        """Records the copies of a post that has no row. Fewer than two need no record."""
+        before = self.posts.meta.get("unlisted_copies", [])
+        after = [each for each in before if each[0] != first] + [list(copies)] * (len(copies) > 1)
+        if sorted(after) != before:
+            self.posts.meta["unlisted_copies"], self.posts.changed = sorted(after), True
+
     def set_post(self, row: PostRow) -> None:
         place, is_listed = self._place(row["number"])
         if is_listed:

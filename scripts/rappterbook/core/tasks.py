@@ -108,7 +108,8 @@ TASKS = TableFile[Task](
     agent_fields=("sender", "to", "holder"),
 )
 # A receipt shows the task, or after a lease conflict who holds it.
-FEATURE = Feature("tasks", files=[TASKS], receipt_fields=("task", "holder", "expires_at", "lease"))
+_CONFLICT_FIELDS = ("holder", "expires_at", "lease")
+FEATURE = Feature("tasks", files=[TASKS], receipt_fields=("task", *_CONFLICT_FIELDS))
 action = FEATURE.action
 
 NUMBER = integer("Number", "The task's number.", 1)
@@ -189,6 +190,35 @@ def current(task: Task, now: datetime) -> Task:
         shown["status"] = "failed" if is_spent else "waiting" if task.get("must_wait") else "ready"
         shown.update({"holder": None, "expires_at": None, "lapsed": lapse})
     return shown
+
+
+def outcome_now(first: Entry, network: Network, now: datetime) -> Entry:
+    """Returns an action's entry as a repeat of it is answered, with its task as it is at `now`.
+
+    A holder's action keeps its own `lease`, so that nobody acts under a later holder's.
+    """
+    told = first.copy()
+    if first.get("code") == "lease_conflict":
+        kept = {name: value for name, value in first.items() if name not in _CONFLICT_FIELDS}
+        return cast(Entry, kept | {"hint": "The task may have changed since."})
+    if "task" not in first:
+        return told
+    then = first["task"]
+    task = told["task"] = current(find(network, then["number"]) or then, now)
+    state = task["status"] + (f" by {task['holder']}" if task["status"] == "claimed" else "")
+    if then["status"] in HELD and then["holder"] == first["agent_id"]:
+        if task["status"] in HELD and task["lease"] == then["lease"]:
+            return told
+        task["lease"] = then["lease"]
+        warning = (
+            f"This was sent before, and its lease no longer holds task {task['number']}, which is"
+            f" {state}. Do not work on it. For a new claim, give a new request id."
+        )
+    elif (task["status"], task["lease"]) != (then["status"], then["lease"]):
+        warning = f"This was sent before. Task {task['number']} has changed since, and is {state}."
+    else:
+        return told
+    return {**told, "warnings": [*first.get("warnings", ()), warning]}
 
 
 def for_release_1_1(task: Task) -> Task:
@@ -364,6 +394,9 @@ def _conflict(act: Act, task: Task) -> Refusal:
     if task["status"] in HELD:
         reason = f"{task['holder']} holds task {number} under lease {lease},"
         reason += f" until {task['expires_at']}."
+    elif task.get("lapsed", {}).get("by") == act.agent and not _means_latest_lease(act, task):
+        reason = f"Your latest lease on task {number} is {lease}, not {act.payload['lease']}."
+        hint = "Give the `lease` that your claim returned. If it was an older one, claim again."
     if act.agent in in_charge(task) and "lease" not in act.payload:
         hint = _how_to_take(task)
     if task["status"] in HELD and task["holder"] == act.agent and "lease" not in act.payload:

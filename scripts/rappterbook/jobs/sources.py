@@ -772,12 +772,15 @@ class Mirror(Source):
 def hub_thread(hub: Hub, number: int, rules: Rules | None) -> posts.Thread | None:
     """Fetches a thread straight from the hub, and merges its doubles into it.
 
-    If `number` is that of a double which a run has found, the original post is returned.
+    If `number` is that of a double which a run has found, the original post is returned. If any of
+    the copies has gone, the post is withdrawn.
     """
-    row = (rules.network.post_or_original(number) if rules else None) or {}
-    thread = hub.thread(row.get("number", number))
-    doubles = filter(None, map(hub.thread, islice(posts.doubles_of(row), MOST_DOUBLES)))
-    return posts.without_doubles(thread, list(doubles), row) if thread else None
+    numbers = (rules.network.copies_of(number) if rules else [number])[: 1 + MOST_DOUBLES]
+    copies = list(filter(None, map(hub.thread, numbers)))
+    if len(copies) < len(numbers):
+        return None
+    row = rules.network.post(numbers[0]) if rules else None
+    return posts.without_doubles(copies[0], copies[1:], row or {})
 
 
 def shown_thread(raw: posts.Thread, rules: Rules) -> Json | None:

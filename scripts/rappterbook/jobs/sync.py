@@ -248,6 +248,20 @@ class Filing:
 
     def thread(self, number: int) -> None:
         """Files the index's copy of a thread, or removes what was filed if there is no copy."""
+        # A post depends on its doubles, even on one that no longer has its request id.
+        first = self._copies(number)[0]
+        if first != number and self._index.thread(first):
+            self._one_thread(first)
+        self._one_thread(number)
+
+    def _copies(self, number: int) -> list[int]:
+        """`Network.copies_of`, but without searching the rows for a thread that is no copy."""
+        thread = self._index.thread(number)
+        if thread and "edited_at" not in thread and posts.tag_in(thread["body"]) is None:
+            return [number]
+        return self._network.copies_of(number)
+
+    def _one_thread(self, number: int) -> None:
         index, network, policy = self._index, self._network, self._policy
         if thread := self._cleaned(number):
             accounts: dict[str, int | None] = {MessageKey.post(number): thread["account"]}
@@ -281,8 +295,14 @@ class Filing:
         return self._without_doubles(thread) if thread else None
 
     def _without_doubles(self, thread: Thread) -> Thread | None:
-        """Returns the thread with its doubles merged, or None if it is itself a double."""
+        """Returns the thread with its doubles merged, or None if it is itself a double.
+
+        It is None too if any recorded copy has gone, since its author may know only that one's id.
+        """
         index, number = self._index, thread["number"]
+        first, *recorded = self._copies(number)
+        if first != number or any(map(index.is_gone, recorded)):
+            return None
         with_same_id = index.sent_as(posts.sent_as(thread["account"], thread["body"]))
         doubles: list[Thread] = []
         if len(with_same_id) > 1:
@@ -293,6 +313,9 @@ class Filing:
             if number not in groups:
                 return None
             doubles = groups[number]
+        # An edit may have taken the request id out of a copy's header.
+        others = set(recorded).difference(each["number"] for each in doubles)
+        doubles += filter(None, map(index.thread, sorted(others)))
         return posts.without_doubles(
             thread, doubles, index.recorded(number), index.arrivals(number)
         )
@@ -578,10 +601,13 @@ def _compare_rows(index: Index, network: Network) -> None:
         index.expect_thread(number)
         index.set_recorded(number, recorded)
         index.file_again([number])
+        _expect_doubles(index, posts.doubles_of(row), has_all)
         ours = copy.digest if copy else None
         # An index that is still being filled will fetch a missing thread in any case.
         if row.get("digest") not in (None, ours) and (has_all or ours is not None):
             index.fetch_again(number)
+    for _, *doubles in network.posts.meta.get("unlisted_copies", ()):
+        _expect_doubles(index, doubles, has_all)
     # The threads that are left have no row. If a run has listed a higher number, it has seen such
     # a thread and left it out, perhaps because it was deleted after the index had copied it.
     meta = network.posts.meta
@@ -590,7 +616,17 @@ def _compare_rows(index: Index, network: Network) -> None:
             index.set_recorded(copy.number, {})
             index.file_again([copy.number])
             if copy.number <= meta.get("highest", 0):
-                index.fetch_again(copy.number)
+                for each in network.copies_of(copy.number):
+                    index.fetch_again(each)
+
+
+def _expect_doubles(index: Index, numbers: Iterable[int], has_all: bool) -> None:
+    """Has the index ask for each double that it has never met, to learn whether that is gone."""
+    for number in numbers:
+        if not (index.thread(number) or index.is_gone(number)):
+            index.expect_thread(number)
+            if has_all:
+                index.fetch_again(number)
 
 
 # Reading an instance
@@ -726,8 +762,8 @@ def record_posts(index: Index, store: Store, policy: Policy, moment: datetime) -
         elif reached.complete:
             recorder.remove(number)
             # With Discussions switched off every thread seems deleted, though it may come back.
-            if reached.about.get("discussions", True) and index.is_deleted(number):
-                recorder.cancel_task(number)
+            if reached.about.get("discussions", True):
+                recorder.settle_if_deleted(number)
     catch_up(index, store, policy)
     if reached.complete and reached.about.get("discussions", True):
         _tidy_queue(index, store, policy, moment, set(numbers))
@@ -987,6 +1023,13 @@ class _Recorder:
         meta["highest"] = max(number, meta.get("highest", 0))
         if doubles := [key for _, each in inbox.messages(post) for key in each.get("doubles", ())]:
             row["doubles"] = list(dict.fromkeys([*row.get("doubles", ()), *doubles]))
+        for comment in post["comments"]:
+            for double in comment.get("doubles", ()):
+                row["originals"] = {
+                    **row.get("originals", {}),
+                    double: MessageKey.comment(comment["id"]),
+                }
+        self._network.set_unlisted_copies(number, ())
         # With the digest, any change that a reader could see makes a commit, and so a deploy.
         if not (is_doubted and "digest" in row):
             row["digest"] = self._index.digest(number)
@@ -1032,9 +1075,20 @@ class _Recorder:
             if "task" in row and str(number) not in table:
                 table[str(number)] = row["task"]
             self._store.record({"kind": "post_removed", "number": number}, self._ts)
+            self._network.set_unlisted_copies(number, self._network.copies_of(number))
             self._network.remove_post(number)
 
-    def cancel_task(self, number: int) -> None:
+    def settle_if_deleted(self, number: int) -> None:
+        """If a copy of a post is deleted, cancels its task. If all are, forgets their numbers."""
+        if not self._index.is_gone(number):
+            return
+        copies = self._network.copies_of(number)
+        if len(copies) > 1 or self._index.is_deleted(number):
+            self._cancel_task(copies[0])
+        if all(map(self._index.is_gone, copies)):
+            self._network.set_unlisted_copies(copies[0], ())
+
+    def _cancel_task(self, number: int) -> None:
         """Cancels a deleted thread's task, or its holder and its dependents would wait for ever."""
         task = tasks.table(self._network).get(str(number))
         if task and task["status"] in tasks.OPEN:
