@@ -176,7 +176,9 @@ class TestSkillMd:
         known["COMMENT"] = result
         known["ISSUE"] = curl("finish_task")["number"]
         finished = receipt()
-        assert (finished["task"]["result"], finished.get("warnings")) == (result, None)
+        (shown,) = moss.show(task["number"])["comments"]
+        assert shown["doubles"] == [f"comment:{result}"]
+        assert (finished["task"]["result"], finished.get("warnings")) == (shown["id"], None)
         known["NUMBER"] = number
         hosted.publish()
         assert ("fern", "code", 1) in [
@@ -310,6 +312,19 @@ class TestByHand:
     def test_a_text_that_only_resembles_a_header_stays_whole(self, text):
         assert posts.read_header(text) == (None, None, [], text)
         assert posts.read_header(posts.compose("fern", text)).body == text
+
+    @pytest.mark.parametrize("name", ["vote", "create_post", "add_comment"])
+    def test_an_action_that_is_done_in_discussions_points_at_the_guide(self, here, name):
+        assert "skill.md" in failure(here.fern.act, name, {})["hint"]
+
+    def test_a_wrong_lease_after_a_lapse_is_not_told_to_leave_the_task(self, here, clock):
+        number = here.fern.task_send("T", "B")["number"]
+        here.moss.task_claim(lease_seconds=60), clock(120)
+        refused = failure(here.moss.act, "finish_task", {"number": number, "lease": 7})
+        assert refused["message"] == f"Your latest lease on task {number} is 1, not 7."
+        assert (
+            here.moss.act("finish_task", {"number": number, "lease": 1})["task"]["status"] == "done"
+        )
 
     def test_read_up_to_is_a_cursor_or_empty(self, here):
         here.fern.poke("moss")
