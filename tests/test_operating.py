@@ -48,12 +48,18 @@ from conftest import (
     serving,
     verified,
 )
-from rappterbook import Client, conform, operate
-from rappterbook.adapters import disk, store
+from rappterbook import Client, conform, operate, worker
+from rappterbook.adapters import disk, keeper, store
 from rappterbook.adapters.github import SPARE_CALLS
 from rappterbook.adapters.instance import DEFAULT_LOCAL, SETTINGS, Instance, now
 from rappterbook.core import intake
-from rappterbook.core.basics import InvalidInput, InvalidState, RateLimited, Unavailable
+from rappterbook.core.basics import (
+    InvalidInput,
+    InvalidState,
+    NoMatchingWork,
+    RateLimited,
+    Unavailable,
+)
 from rappterbook.core.posts import compose
 from rappterbook.jobs import checks, founders, setup, site, sync, tick
 from rappterbook.jobs.tick import founders_are_due, run_as_workflow
@@ -240,7 +246,7 @@ class TestPressure:
     def test_damage_on_origin_is_named_by_its_path_there(self, live):
         live.repo.commit({"state/agents.json": "{"})
         with pytest.raises(
-            InvalidState, match=r"^origin's state/agents.json is damaged.*git revert"
+            InvalidState, match=r"^origin's state/agents.json is damaged.*rappterbook doctor"
         ):
             live.tick()
 
@@ -1653,9 +1659,9 @@ class TestSetup:
             "Push the project.",
             "Switch on Discussions.",
             "Switch on Pages.",
+            "Add 100 founders and 10 channels.",
             "Write rappterbook.json.",
             "Write .github/workflows/schedule.yml.",
-            "Add 100 founders and 10 channels.",
             "Commit the settings, the state and the feeds.",
             "Push the instance.",
             "Waiting for GitHub to register tick.yml.",
@@ -1753,6 +1759,8 @@ class TestSetup:
         live.tick()
         live.repo.rename("octo/grove")
         assert problems(live.root)[0] == "The repository is now octo/grove."
+        fixes = {found["fix"] for found in checks.doctor(Instance(live.root))}
+        assert fixes == {"Run `rappterbook setup octo/grove`."}
         set_up(live.root, "octo/grove")
         assert (list(live.agents), problems(live.root)) == (["alice"], [])
         assert Instance(live.root).settings["base_url"] == live.repo.pages_url
@@ -2205,6 +2213,170 @@ class TestNotesOnWindows:
 
 
 @integration
+class TestRepeatedSetup:
+    """A plain repeat of `setup` or `up` undoes no choice that an earlier one was given."""
+
+    @pytest.fixture
+    def with_local_network(self, folder):
+        root = setup.open_local(folder / DEFAULT_LOCAL, with_founders=False).root
+        Client(root, "fern").register("Fern", "sh", "I ask.")
+        return folder
+
+    @pytest.mark.parametrize(("keep", "agents"), [(False, []), (True, ["fern"])])
+    def test_a_live_network_gets_no_founders(self, with_local_network, github, keep, agents):
+        live = Live(with_local_network, github, keep=keep)
+        live.repo.workflow_states["schedule.yml"] = "disabled_inactivity"
+        assert set_up(live.root, founders=True)["steps"] == ["Switch on schedule.yml."]
+        assert list(live.agents) == agents
+
+    @pytest.mark.parametrize(
+        ("given", "agents"), [({"founders": False}, []), ({"keep": True}, ["fern"])]
+    )
+    def test_it_goes_on_with_the_flags_of_one_that_stopped(
+        self, with_local_network, github, given, agents
+    ):
+        repo = github.repo("octo/net", private=True)
+        github.fail("POST .*/pages", 403)
+        with pytest.raises((InvalidInput, Unavailable)):
+            set_up(with_local_network, **{"founders": True, "publish_site": True, **given})
+        done = set_up(with_local_network, founders=True)
+        assert (list(Folder(with_local_network).agents), done["url"]) == (agents, repo.pages_url)
+        assert "--publish-site" in done["steps"][0]
+        assert set_up(with_local_network, founders=True)["steps"] == []
+
+    def test_a_local_network_gets_no_founders(self, with_local_network):
+        root = setup.open_local(with_local_network / DEFAULT_LOCAL, with_founders=True).root
+        assert list(Folder(root).agents) == ["fern"]
+
+
+@integration
+class TestTheWayBack:
+    """Following the advice about a damaged file takes back no action that has been answered."""
+
+    def advice(self, live):
+        with pytest.raises(InvalidState) as raised:
+            checks.verify(Instance(live.root))
+        return raised.value.hint
+
+    def follow_advice(self, live):
+        command = shlex.split(re.search("`git (.*?)`", self.advice(live))[1])
+        git(live.root, *command)
+
+    def alter(self, path, old, new):
+        assert old in (text := path.read_text(encoding="utf-8"))
+        path.write_text(text.replace(old, new), encoding="utf-8")
+
+    def test_it_names_each_commit_that_altered_the_log_and_no_runs(self, live):
+        live.join("alice")
+        live.send("alice", "poke", {"target_agent": "alice", "message": "spare"})
+        live.send("bo", "register_agent", PROFILE | {"bio": "my tpyo"})
+        live.tick()
+        for old, new in (("tpyo", "typo"), ('"login":"alice"', '"login":"alicia"')):
+            self.alter(live.state / "log/000001.jsonl", old, new)
+            git(live.root, "commit", "--all", "--message", "Fix a typo")
+        git(live.root, "push", "--quiet", live.repo.path, "main")
+        live.join("cy")
+        live.tick()
+        self.follow_advice(live)
+        self.follow_advice(live)
+        assert checks.verify(Instance(live.root))["agents"] == 3
+
+    @pytest.mark.parametrize("name", ["agents.json", "log/000001.jsonl"])
+    def test_it_names_no_command_where_damage_and_actions_are_mixed(self, live, name):
+        live.delta("register_agent", "fern", PROFILE)
+        live.tick()
+        live.delta("register_agent", "moss", PROFILE)
+        run(
+            sys.executable,
+            ROOT / "scripts/process_inbox.py",
+            "--no-commit",
+            cwd=live.root,
+            env={"STATE_DIR": str(live.state)},
+        )
+        assert list(live.agents) == ["fern", "moss"]
+        self.alter(live.state / name, '"moss"', "moss")
+        assert "`git -C" not in self.advice(live)
+        git(live.root, "commit", "--all", "--message", "All of my work")
+        assert "`git -C" not in self.advice(live)
+
+
+@integration
+class TestUpgradeWithoutHistory:
+    """An upgrade that cannot tell the operator's lines from a release's says so."""
+
+    WORKFLOW = ".github/workflows/tick.yml"
+
+    def edit(self, folder, name, *options):
+        with (folder / name).open("a") as file:
+            file.write("# Mine.\n")
+        git(folder, "commit", "--all", "--message", "Make it ours", *options)
+
+    def test_a_shallow_clone_is_refused_until_it_has_its_history(self, folder):
+        self.edit(folder, self.WORKFLOW)
+        git(folder, "clone", "--depth=1", folder.as_uri(), clone := folder.with_name("shallow"))
+        with pytest.raises(InvalidState, match="git fetch --unshallow"):
+            setup.init(clone, upgrade=True)
+        git(clone, "fetch", "--unshallow")
+        said = main("init", clone, "--upgrade")[1]
+        assert f"Your edits are kept in {self.WORKFLOW}." in said and "replaced" not in said
+
+    @pytest.mark.parametrize("rewrite", ["cleared", "amended"])
+    def test_after_history_was_rewritten_it_names_what_it_replaced(self, folder, rewrite):
+        if rewrite == "cleared":
+            git(folder, "checkout", "--orphan", "fresh")
+            self.edit(folder, self.WORKFLOW)
+        else:
+            self.edit(folder, self.WORKFLOW, "--amend", "--date=2020-01-01T00:00:00Z")
+            git(folder, "commit", "--amend", "--message", setup._STARTED)
+        said = main("init", folder, "--upgrade")[1]
+        assert f"may have held edits of yours: {self.WORKFLOW}." in said
+        shown = re.search("`git (.*?) FILE`", said)[1].split()
+        assert "-# Mine." in git(folder, *shown, self.WORKFLOW)
+
+    def test_an_edit_of_the_engine_itself_is_named(self, folder):
+        self.edit(folder, "scripts/rappterbook/cli.py")
+        assert setup.init(folder, upgrade=True)["overwritten"] == ["scripts/rappterbook/"]
+        assert setup.init(folder, upgrade=True)["overwritten"] == []
+
+
+class TestDamagedPrivateFiles:
+    """Damage to a file that a client keeps for itself is skipped, or else the file is named."""
+
+    def test_read_marks_outlive_bytes_that_are_no_text(self, local_net):
+        Client(local_net.root, "fern").poke("moss")
+        moss = Client(local_net.root, "moss")
+        assert moss.inbox(unread=True, mark_read=True)["items"]
+        (path,) = local_net.root.glob(".rappterbook/read-moss.txt")
+        path.write_bytes(b"\xffjunk" + path.read_bytes() + b"\n\xff")
+        assert call("--instance", local_net.root, "--agent", "moss", "inbox")["items"]
+        with pytest.raises(NoMatchingWork):
+            moss.inbox(unread=True)
+
+    def test_a_damaged_address_or_guide_stops_no_build(self, local_net, tmp_path):
+        Instance(local_net.root).served_at.write_bytes(b"\xffjunk")
+        (local_net.root / "skill.md").write_bytes((ROOT / "skill.md").read_bytes() + b"\xff")
+        built = call("--instance", local_net.root, "build", "--out", tmp_path / "site")
+        assert "junk" not in built["base_url"]
+        assert checks.gate(Instance(local_net.root))["failures"] == []
+
+    @pytest.mark.parametrize("damage", [b"\xffjunk", b"", b"[]", b'{"post:1": {}}'])
+    def test_a_damaged_record_is_named(self, local_net, damage):
+        home, fern = local_net.root / ".rappterbook", Client(local_net.root, "fern")
+        fern.create_channel("own", "Own", "Mine.")
+        readers = {
+            "changed-fern.json": lambda: fern.post("own", "Hello", "Hi.", request_id="first"),
+            "begun.json": lambda: worker._read(home),
+            "ended.json": lambda: keeper.ended_in(home),
+        }
+        for name, read in readers.items():
+            (home / name).write_bytes(damage)
+            with pytest.raises(InvalidState, match=f"{name} is damaged.*Delete it"):
+                read()
+            (home / name).unlink()
+            read()
+
+
+@integration
 class TestKeep:
     """`setup --keep` moves a local network to GitHub."""
 
@@ -2459,6 +2631,7 @@ class TestDoctor:
         live.repo.open_issue(live.alice, "A question", "Why?", created_at=ago(hours=9))
         live.repo.open_issue(live.alice, "heartbeat", body("heartbeat"), created_at=ago(hours=3))
         live.join("bo")
+        assert "init . --upgrade" in checks.doctor(Instance(live.root))[1]["fix"]
         damaged, *rest = problems(live.root)
         assert damaged.startswith(f"{live.state / 'agents.json'} is damaged")
         assert rest == [
@@ -3200,7 +3373,7 @@ class TestBackups:
     """A backup holds all that was acknowledged, and a restore refuses a damaged one."""
 
     def test_none_is_written_into_the_state(self, local_net):
-        with pytest.raises(InvalidInput, match="no folder that could hold it"):
+        with pytest.raises(InvalidInput, match="inside the state that it copies"):
             setup.backup(Instance(local_net.root), local_net.state / "memory.zip")
 
     @integration

@@ -321,6 +321,14 @@ def _init(arguments: Arguments) -> Result:
     data = setup.init(Path(arguments.dir).expanduser(), arguments.upgrade)
     if arguments.upgrade:
         text = f"{data['folder']} has this engine now. Its state is untouched. Push it."
+        if data["kept"]:
+            text += f"\nYour edits are kept in {', '.join(data['kept'])}."
+        if data["overwritten"]:
+            text += (
+                "\nWarning: these were replaced, and may have held edits of yours:"
+                f" {', '.join(data['overwritten'])}. Before you push, read"
+                f" `git diff {data['before']!s:.12} HEAD -- FILE`, and make any such edit again."
+            )
         if shares := [f"{key} ({most:,})" for key, most in data["new_shares"].items()]:
             text += f"\nEach account now has these shares: {', '.join(shares)}."
             text += " It keeps what it has already. rappterbook.json can change them."

@@ -223,7 +223,7 @@ class Reading:
                     with disk.locked(path.with_suffix(".lock"), 0, keep=False):
                         path.unlink()
                 except LockTimeout:
-                    yield from path.read_text(encoding="utf-8").split()
+                    yield from disk.read_text(path).split()
 
 
 def _remove_if_possible(path: Path) -> None:
@@ -252,7 +252,7 @@ class Marks:
         # A block that ends moves its marks into the agent's file, so that file is read last.
         marks = set(Reading.taken_by_any(self._source, self._agent))
         if self._path.exists():
-            marks.update(self._path.read_text(encoding="utf-8").split())
+            marks.update(disk.read_text(self._path).split())
         return marks
 
     @contextmanager

@@ -10,7 +10,6 @@ since an instance that runs release 1.1.0 knows nothing of ids.
 """
 
 import hashlib
-import json
 import os
 import re
 import time
@@ -38,6 +37,7 @@ from rappterbook.core.basics import (
     Unavailable,
     encode,
     format_time,
+    object_of,
     parse_json,
     parse_time,
     suggestion,
@@ -332,6 +332,11 @@ class _Original(TypedDict):
     changed: str
 
 
+_TIME = {"type": "string", "format": "date-time"}
+_ORIGINAL = object_of(result=object_of(number={}), sent_as={}, words={}, sent=_TIME, changed=_TIME)
+_ORIGINALS = {"type": "object", "additionalProperties": _ORIGINAL}
+
+
 class Originals:
     """Remembers on this machine, for a day, the messages that an agent has edited or deleted.
 
@@ -343,7 +348,7 @@ class Originals:
 
     def _read(self) -> dict[str, _Original]:
         """Returns the records by their messages' keys."""
-        kept = json.loads(self._path.read_bytes()) if self._path.exists() else {}
+        kept = disk.read_record(self._path, _ORIGINALS) if self._path.exists() else {}
         return {key: each for key, each in kept.items() if _id_lasts(each["changed"])}
 
     def keep(self, message: Thread | Message, result: Mapping[str, Any]) -> None:
@@ -711,6 +716,9 @@ def locked_error(number: int) -> Refusal:
 # Claiming a task, and keeping it
 
 
+_CLAIM = object_of({"issue": {"type": "integer"}}, fields=object_of(), request_id={}, sent=_TIME)
+
+
 class Claims:
     """Sends claims, and remembers on this machine those whose outcome nobody has learned.
 
@@ -741,7 +749,7 @@ class Claims:
             with ExitStack() as stack:
                 try:
                     stack.enter_context(disk.locked(path.with_suffix(".lock"), 0, keep=False))
-                    claim = json.loads(path.read_bytes())
+                    claim = disk.read_record(path, _CLAIM)
                 except (LockTimeout, FileNotFoundError):  # Another worker is seeing to it.
                     continue
                 narrowing = (name for name in ("number", "channel") if name in fields)

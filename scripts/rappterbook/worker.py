@@ -5,7 +5,6 @@ the command. Both record their progress on disk, so that the next worker can res
 """
 
 import hashlib
-import json
 import os
 import random
 import shlex
@@ -47,6 +46,7 @@ from rappterbook.core.basics import (
     Refusal,
     Unavailable,
     encode,
+    object_of,
     parse_time,
     printable,
     problem,
@@ -313,6 +313,11 @@ class Begun(_Begun):
 
     number: int
     request_id: str  # The claim's request id.
+
+
+_BEGUN = object_of(
+    {"lease": {"type": "integer"}}, number={"type": "integer"}, request_id={"type": "string"}
+)
 
 
 class Outcome(TypedDict):
@@ -666,7 +671,7 @@ def _write(desk: Path, begun: Begun) -> None:
 
 def _read(desk: Path) -> Begun | None:
     with suppress(FileNotFoundError):
-        return cast(Begun, json.loads((desk / "begun.json").read_bytes()))
+        return cast(Begun, disk.read_record(desk / "begun.json", _BEGUN))
     return None
 
 

@@ -14,9 +14,9 @@ import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
-from rappterbook.core.basics import InvalidState, LockTimeout
+from rappterbook.core.basics import InvalidState, Json, LockTimeout, problem
 
 _T = TypeVar("_T")
 
@@ -168,6 +168,24 @@ class _Copy(io.BytesIO):
 def read(path: Path) -> bytes:
     """Returns a file's contents, even if a writer is replacing the file at this moment."""
     return _patiently(path.read_bytes)
+
+
+def read_text(path: Path) -> str:
+    """Returns a file's text. Bytes that are not UTF-8 are replaced, so the rest can be used."""
+    return _patiently(lambda: path.read_text(encoding="utf-8", errors="replace"))
+
+
+def read_record(path: Path, schema: Json) -> Any:
+    """Reads a JSON file that a client keeps for itself. If it is damaged, the error names it."""
+    try:
+        record = json.loads(read(path))
+        if not (found := problem(record, schema)):
+            return record
+        why = str(found)
+    except (ValueError, RecursionError):
+        why = "it is not JSON"
+    hint = "Delete it. It records work on this machine, which may then be done a second time."
+    raise InvalidState(f"{path} is damaged: {why}.", hint)
 
 
 def snapshot(path: Path) -> BinaryIO:

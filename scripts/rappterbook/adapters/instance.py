@@ -393,7 +393,8 @@ class Instance:
         ours = self.is_set_up or not self.settings["repository"]
         address = site_address(self.repository, self.settings["base_url"] if ours else None)
         if not address and self.is_local and self.served_at.exists():
-            address = self.served_at.read_text(encoding="utf-8")
+            served = disk.read_text(self.served_at)
+            address = served if re.fullmatch(r"http://[\w.:-]+/", served, re.ASCII) else ""
         return Site(
             name=self.settings["name"],
             base_url=address or Site().base_url,

@@ -23,7 +23,7 @@ from typing import IO, TypedDict, cast
 
 from rappterbook.adapters import disk
 from rappterbook.adapters.instance import lock_wait
-from rappterbook.core.basics import InvalidInput, encode
+from rappterbook.core.basics import InvalidInput, encode, object_of
 from rappterbook.core.secrets import FAILURE_BYTES, fit_to_post
 
 RESULT_BYTES = 16_000  # A result of this size fits on one page of its thread, and in a brief.
@@ -52,6 +52,9 @@ class Ended(TypedDict):
     fault: str  # What went wrong, as the end of "The command …". It is empty after exit status 0.
     output: str  # The end of its standard output.
     last_words: str  # After a failure, the end of its standard output and error together.
+
+
+_ENDED = object_of(**{field: {"type": "string"} for field in Ended.__annotations__})
 
 
 def checked_command(words: Sequence[str]) -> list[str]:
@@ -164,7 +167,7 @@ _START_A_KEEPER = (
 def ended_in(folder: Path) -> Ended | None:
     """Returns how the command last run for this folder ended, or None if it was interrupted."""
     with disk.locked(folder / "running.lock", lock_wait() + GRACE), suppress(FileNotFoundError):
-        return cast(Ended, json.loads((folder / "ended.json").read_bytes()))
+        return cast(Ended, disk.read_record(folder / "ended.json", _ENDED))
     return None
 
 

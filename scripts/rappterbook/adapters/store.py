@@ -76,21 +76,50 @@ def _damaged(path: Path, why: object) -> InvalidState:
 
 
 def _way_back(path: Path) -> str:
-    """Says how to get a damaged file back as it was, which depends on what git has of it."""
+    """Says how to get a damaged file back as it was, which depends on what git has of it.
+
+    Every save changes the ledger. So no command that it names undoes a change that came with a
+    change of the ledger, since that would take back actions which have been answered.
+    """
     import shlex
 
     from rappterbook.adapters.git import Git
 
-    folder = next(each for each in path.parents if each.is_dir())
-    git, command = Git(folder), f"git -C {shlex.quote(str(folder))}"
-    name = path.relative_to(folder).as_posix()
-    if not (last := git.ask("log", "-1", "--format=%h", "--", name)):
-        return "`restore` a backup"
+    state_folder = path.parents[1] if path.parent.name == "log" else path.parent
+    git, command = Git(state_folder), f"git -C {shlex.quote(str(state_folder))}"
+    name = path.relative_to(state_folder).as_posix()
+    marked = ("--no-merges", "--full-diff", "--name-only", "--relative", "--format=%x00%H%n%b")
+    is_log = name.startswith("log")  # Runs go on over an altered line, but not over other damage.
+    history = git.ask("log", *marked, "--", name)
+    if not history:
+        return "`restore` a backup, which lacks whatever has happened since"
+    manual = 'see "Recovery" in docs/operating.md'
+    if name == LEDGER or git.ask("diff", "--name-only", "HEAD", "--", LEDGER):
+        return manual
     if git.ask("diff", "--name-only", "HEAD", "--", name):
         return f"run `{command} checkout HEAD -- {shlex.quote(name)}`"
-    if git.ask("rev-parse", "--verify", f"{last}^"):
-        return f"undo its last commit with `{command} revert --no-edit {last}`, and push"
-    return "`git revert` the commit that broke it"  # A shallow clone may lack that commit.
+    if commit := _last_edit(history.split("\0")[1:], before_saves=is_log):
+        revert = f"{command} revert --no-edit {commit[:12]}"
+        return f"undo an edit of it with `{revert}`, and push. If that conflicts, {manual}"
+    return manual
+
+
+def _last_edit(commits: Iterable[str], before_saves: bool) -> str | None:
+    """The newest commit that is no save, and that neither is a revert nor has been reverted.
+
+    Each of `commits`, newest first, has lines with its id, its message and its files' names.
+    Unless `before_saves` is true, the search ends at the newest save.
+    """
+    undone: set[str] = set()
+    for text in commits:
+        commit, *lines = text.splitlines()
+        if LEDGER in lines and not before_saves:
+            break
+        if LEDGER not in lines and commit not in undone:
+            if not (reverted := re.findall(r"This reverts commit (\w+)", text)):
+                return commit
+            undone.update(reverted)
+    return None
 
 
 def _with_unix_line_ends(data: bytes) -> bytes:

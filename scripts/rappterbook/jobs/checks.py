@@ -398,7 +398,7 @@ def workflows(publish: bool) -> tuple[str, ...]:
 
 def guide_text(instance: Instance, hub: GitHubHub) -> bytes:
     """skill.md with this instance's ids, and without the sections on reading a site."""
-    template = instance.resource("skill.md").read_text(encoding="utf-8")
+    template = disk.read_text(instance.resource("skill.md"))
     address, where = documents.TEMPLATE.base_url, instance.site()
     sections = re.split(r"(?m)^(?=## )", re.sub("<!-- .* -->\n", "", template))
     opening, *rest = (section for section in sections if f"{address}api/" not in section)
@@ -422,7 +422,7 @@ def stale(instance: Instance) -> Iterator[str]:
     has_forms = (instance.root / ".github" / "ISSUE_TEMPLATE").is_dir() and instance.is_set_up
     for name, text in (generated() | (documents.issue_forms() if has_forms else {})).items():
         path = instance.resource(name)
-        if not path.exists() or path.read_text(encoding="utf-8", errors="replace") != text:
+        if not path.exists() or disk.read_text(path) != text:
             yield name
 
 
@@ -463,7 +463,7 @@ def gate(instance: Instance, site: Path | None = None) -> GateReport:
         "hub": (f"{problem} {fix}" for problem, fix in _lost_hub(instance)),
         "wiring": _actions_that_the_guide_lacks(instance),
         "settings": _settings_that_the_manual_lacks(instance),
-        "generated files": (f"{n} is stale; run `rappterbook generate`" for n in stale(instance)),
+        "generated files": (" ".join(found) for found in _examine_generated_files(instance)),
         "site": _unreadable(site) if site else iter(()),
     }
     failures = [
@@ -508,7 +508,7 @@ def _published_secrets(instance: Instance) -> Iterator[str]:
 
 def _actions_that_the_guide_lacks(instance: Instance) -> Iterator[str]:
     """Checks skill.md, which is not generated from the table of actions as the forms are."""
-    words = set(re.findall(r"\w+", instance.resource("skill.md").read_text(encoding="utf-8")))
+    words = set(re.findall(r"\w+", disk.read_text(instance.resource("skill.md"))))
     for name, action in ACTIONS.items():
         if action.form and name not in words:
             yield f"skill.md lacks {name}"
@@ -633,8 +633,15 @@ def _examine_state(instance: Instance) -> Iterator[Ailment]:
 
 
 def _examine_generated_files(instance: Instance) -> Iterator[Ailment]:
+    fix = "Run `rappterbook generate`, and commit the result."
+    engine = instance.root / "scripts" / "rappterbook"
+    if engine.is_dir() and engine.resolve() != PACKAGE:  # `generate` writes beside its own engine.
+        fix = (
+            "If the instance has an older engine, run `rappterbook init . --upgrade` there."
+            " Otherwise run `python3 scripts/rappterbook generate` there, and commit the result."
+        )
     for name in stale(instance):
-        yield Ailment(f"{name} is stale.", "Run `rappterbook generate`, and commit the result.")
+        yield Ailment(f"{name} is stale.", fix)
 
 
 def _examine_hub(instance: Instance) -> Iterator[Ailment]:
@@ -878,7 +885,7 @@ class _Examination:
     def __init__(self, instance: Instance, hub: GitHubHub, repo: RestRepository) -> None:
         self.instance, self.settings, self.hub, self.repo = instance, instance.settings, hub, repo
         self.path = f"/repos/{hub.repository}"
-        self.run_setup = _run_setup(hub.repository)
+        self.run_setup = _run_setup(repo["full_name"])
 
     def ailments(self) -> Iterator[Ailment]:
         yield from self.name_and_token()
@@ -908,7 +915,7 @@ class _Examination:
     def name_and_token(self) -> Iterator[Ailment]:
         name = self.repo["full_name"]
         if self.settings["repository"].lower() != name.lower():
-            yield Ailment(f"The repository is now {name}.", _run_setup(name))
+            yield Ailment(f"The repository is now {name}.", self.run_setup)
         if not self.repo.get("permissions", {}).get("push", True):
             yield Ailment(f"This token cannot push to {self.hub.repository}.", TOKEN_HINT)
 

@@ -81,6 +81,7 @@ PROJECT_FILES = (
     "zion/*.json",
 )
 _OPERATORS_OWN = ("LICENSE", ".gitignore", "zion/*.json")  # An upgrade leaves these as they are.
+_REPLACED = [f":(glob){pattern}" for pattern in PROJECT_FILES if pattern not in _OPERATORS_OWN]
 # An upgrade replaces these without merging, since they are generated or are not text.
 _NOT_MERGED = ("skill.json", "docs/index.html", "docs/screenshot.png")
 _UPGRADE_HINT = "Choose a new folder, or pass --upgrade to give an instance this engine."
@@ -137,18 +138,24 @@ class Initialised(TypedDict):
     folder: str
     upgraded: bool
     kept: list[str]  # The files in which an upgrade has kept the operator's own changes.
+    overwritten: list[str]  # The files that it has replaced, which may have held such changes.
+    before: str | None  # The commit that the instance was at before an upgrade.
     new_shares: dict[str, int]  # The limits on one account that the older engine did not have.
 
 
 def init(folder: Path, upgrade: bool = False) -> Initialised:
     """Makes a self-contained instance in a new git repository, or gives one this engine."""
     folder = folder.resolve()
-    if upgrade:
-        shares = _new_shares(folder)
-        kept = _upgrade(folder)
-        return {"folder": str(folder), "upgraded": True, "kept": kept, "new_shares": shares}
-    _create(folder)
-    return {"folder": str(folder), "upgraded": False, "kept": [], "new_shares": {}}
+    done = Initialised(
+        folder=str(folder), upgraded=upgrade, kept=[], overwritten=[], before=None, new_shares={}
+    )
+    if not upgrade:
+        _create(folder)
+        return done
+    git = _ready_for_upgrade(folder)
+    done["new_shares"], done["before"] = _new_shares(folder), git.ask("rev-parse", "HEAD")
+    done["kept"], done["overwritten"] = _upgrade(git, done["before"] or "")
+    return done
 
 
 def _create(folder: Path) -> None:
@@ -163,8 +170,8 @@ def _create(folder: Path) -> None:
     git.commit(["."], f"{_STARTED}\n")
 
 
-def _upgrade(folder: Path) -> list[str]:
-    """Replaces an instance's engine, and returns the files that keep the operator's changes."""
+def _ready_for_upgrade(folder: Path) -> Git:
+    """Returns the folder's repository, or raises if the folder cannot be given this engine."""
     if not (folder / "state").is_dir():
         raise InvalidInput(f"{folder} is not an instance.", LOCAL_HINT)
     if _engine_in(folder) == PACKAGE:
@@ -173,7 +180,20 @@ def _upgrade(folder: Path) -> list[str]:
     git = Git(folder)
     if git.run("status", "--porcelain", "--", *_ALL_BUT_STATE):
         raise InvalidState(f"{folder} has uncommitted changes.", "Commit them first.")
-    merged = _merge_operators_changes(git)
+    return git
+
+
+class _Release(NamedTuple):
+    """The commit that last copied the project's files into an instance."""
+
+    commit: str  # It is empty if there is none.
+    is_pristine: bool  # Whether it is sure to hold none of the operator's changes.
+
+
+def _upgrade(git: Git, before: str) -> tuple[list[str], list[str]]:
+    """Replaces an instance's engine. Returns the files that are `kept`, and those `overwritten`."""
+    folder, release = git.folder, _last_release(git)
+    merged = _merge_operators_changes(git, release.commit)
     _copy_project(folder)
     if Instance(folder).settings["repository"]:
         write_schedule(folder)
@@ -182,7 +202,26 @@ def _upgrade(folder: Path) -> list[str]:
     for name, text in merged.items():
         (folder / name).write_bytes(text)
     git.commit(_ALL_BUT_STATE, "Keep the operator's changes\n")
-    return sorted(merged)
+    overwritten = _overwritten(git, release, before) if before else set()
+    return sorted(merged), sorted(overwritten - merged.keys())
+
+
+def _overwritten(git: Git, release: _Release, before: str) -> set[str]:
+    """The files that an upgrade has replaced, and that may have held changes which no merge kept.
+
+    The engine's own files are never merged, and are named together by their folder.
+    """
+    engine = "scripts/rappterbook/"
+
+    def differing(kinds: str, old: str, new: str, *paths: str) -> set[str]:
+        options = ("--name-only", "--no-renames", f"--diff-filter={kinds}")
+        return set(git.run("diff", *options, old, new, "--", *paths).splitlines())
+
+    names = differing("MD", before, "HEAD", engine, *_REPLACED) - {*_NOT_MERGED}
+    if release.is_pristine:
+        edited = differing("AM", release.commit, before, engine)
+        names &= edited | differing("A", release.commit, before, *_REPLACED)
+    return {engine if name.startswith(engine) else name for name in names}
 
 
 def _new_shares(folder: Path) -> dict[str, int]:
@@ -219,15 +258,13 @@ def _add_rules(path: Path, wanted: bytes) -> None:
         path.write_bytes(b"\n".join([*held, *lacking, b""]))
 
 
-def _merge_operators_changes(git: Git) -> dict[str, bytes]:
-    """Merges into this release's files what the operator has changed since the last release.
+def _merge_operators_changes(git: Git, base: str) -> dict[str, bytes]:
+    """Merges into this release's files what the operator has changed since the commit `base`.
 
     It returns the merged text of each such file. It writes nothing, so after a conflict the
     instance is unchanged.
     """
-    base = _last_release(git)
-    replaced = [f":(glob){pattern}" for pattern in PROJECT_FILES if pattern not in _OPERATORS_OWN]
-    changed = git.run("diff", "--name-only", "--diff-filter=M", base or "HEAD", "--", *replaced)
+    changed = git.run("diff", "--name-only", "--diff-filter=M", base or "HEAD", "--", *_REPLACED)
     merged, conflicts = {}, []
     for name in changed.splitlines():
         if name in _NOT_MERGED or not (project_root() / name).exists():
@@ -250,12 +287,19 @@ def _merge_operators_changes(git: Git) -> dict[str, bytes]:
     return merged
 
 
-def _last_release(git: Git) -> str:
-    """Returns the commit that last copied the project's files into the instance, or ""."""
-    newest = ("log", "-1", "--format=%H")
-    by_init = git.run(*newest, f"--grep=^{_STARTED}$", f"--grep=^{_UPGRADED}$")
-    # A fork was not made by `init`, so there we use the last commit that changed the engine.
-    return by_init or git.run(*newest, "--", "scripts/rappterbook")
+def _last_release(git: Git) -> _Release:
+    subjects = (f"--grep=^{_STARTED}$", f"--grep=^{_UPGRADED}$")
+    if by_init := git.run("log", "-1", "--format=%H %at %ct", *subjects):
+        commit, written, committed = by_init.split()
+        return _Release(commit, is_pristine=written == committed)  # They differ after an amend.
+    if git.run("rev-parse", "--is-shallow-repository") == "true":
+        raise InvalidState(
+            f"{git.folder} is a shallow clone, so your changes cannot be told from a release's.",
+            "Nothing was replaced. Run `git fetch --unshallow` there, and repeat this.",
+        )
+    # In a fork, or after the history was cleared, the best guess is the engine's last change.
+    guess = git.run("log", "-1", "--format=%H", "--", "scripts/rappterbook")
+    return _Release(guess, is_pristine=False)
 
 
 def _merge(git: Git, old: bytes, edited: bytes, released: Path) -> bytes | None:
@@ -378,6 +422,14 @@ class Options(NamedTuple):
     publish_site: bool = False  # Publish a site even though the repository is private.
     reset: bool = False  # Empty a state that another hub has written.
     keep: bool = False  # Carry the local network along.
+
+
+# The flags that hold until a `setup` has finished, and the option that each one sets.
+_LASTING_FLAGS = {
+    "--no-founders": {"founders": False},
+    "--publish-site": {"publish_site": True},
+    "--keep": {"keep": True},
+}
 
 
 class SetupReport(TypedDict):
@@ -539,12 +591,14 @@ class _Setup:
         account, login = self.hub.viewer()
         self.remote.look_up()
         self.check_origin()
+        self.recall_flags()
         head = self.catch_up()
         self.move = self.find_move()
         reset = self.reason_to_reset()
         self.unregistered = self.unregistered_workflows() if head else []
         self.announce_local_network()
 
+        self.remember_flags()
         self.remote.create(login)
         self.set_origin()
         # GitHub registers no workflow for an empty repository, and may refuse to switch on Pages.
@@ -568,7 +622,34 @@ class _Setup:
         for workflow in workflows(publish):
             self.remote.switch_on_workflow(workflow)
         self.remote.start_run(self.branch, must_push)
+        if not self.options.dry_run:
+            self.git.ask("config", "--remove-section", self.memo)
         return self.report(address)
+
+    # The flags of a `setup` that has not finished, which are kept in git's own settings
+
+    @property
+    def memo(self) -> str:
+        return f"rappterbook-setup.{self.name.lower()}"
+
+    def recall_flags(self) -> None:
+        """Adds to the options those that an unfinished `setup` was given."""
+        given, recalled = self.flags(), self.git.ask("config", f"{self.memo}.flags") or ""
+        if lacking := [f for f in _LASTING_FLAGS if f in recalled.split() and f not in given]:
+            self.announce(
+                f"Go on with {' and '.join(lacking)}, as the unfinished `setup` was told. To choose"
+                f" afresh, run `git config --remove-section {self.memo}`."
+            )
+        for flag in lacking:
+            self.options = self.options._replace(**_LASTING_FLAGS[flag])
+
+    def remember_flags(self) -> None:
+        if self.flags() and not self.options.dry_run:
+            self.git.run("config", "--", f"{self.memo}.flags", " ".join(self.flags()))
+
+    def flags(self) -> list[str]:
+        options = self.options._asdict().items()
+        return [flag for flag, sets in _LASTING_FLAGS.items() if sets.items() <= options]
 
     # Checks and decisions, before anything is changed on GitHub
 
@@ -779,6 +860,9 @@ class _Setup:
             self.empty_state(reset)
         if self.move and self.announce("Write the local network's state."):
             self.move.write(instance)
+        # Only a new network gets founders. They go in before the settings, which mark it as live.
+        if self.options.founders and not self.options.keep and (reset or not held["repository"]):
+            self.add_founders()
         if held | changes != held and self.announce(f"Write {SETTINGS_FILE}."):
             instance.configure(**changes)
         has_schedule = (instance.root / SCHEDULE_FILE).exists()
@@ -790,8 +874,6 @@ class _Setup:
         if not self.options.dry_run:
             return self.fill_and_commit()
         # A dry run has written nothing, so it can only foretell what `fill_and_commit` would do.
-        if self.wants_founders and (reset or not held["repository"]):
-            self.announce("Add the founders and their channels.")
         if would_change := len(self.steps.announced) > steps_before:
             self.announce(_COMMIT_STEP)
         return would_change
@@ -848,15 +930,15 @@ class _Setup:
             self.aside.mkdir()
             self.local.root.rename(self.aside / self.local.root.name)
 
-    @property
-    def wants_founders(self) -> bool:
-        return self.options.founders and not self.options.keep
+    def add_founders(self) -> None:
+        if self.options.dry_run:
+            self.announce("Add the founders and their channels.")
+        elif any((added := founders.bootstrap(self.instance, False)).values()):
+            self.announce(f"Add {added['agents']} founders and {added['channels']} channels.")
 
     def fill_and_commit(self) -> bool:
-        """Adds the founders, feeds, forms and guide, and says whether there was a commit."""
+        """Adds the feeds, forms and guide, and says whether there was a commit."""
         instance = self.instance
-        if self.wants_founders and any((added := founders.bootstrap(instance, False)).values()):
-            self.announce(f"Add {added['agents']} founders and {added['channels']} channels.")
         with instance.open() as store:
             if not len(store.network.posts):  # Where there are posts, the next run writes feeds.
                 site.write_empty_feeds(instance, store.network)
@@ -940,10 +1022,10 @@ class Move:
 
     LEFT_BEHIND = (
         "Leave behind: the posts' numbers and times, votes, tasks, pokes, pins, locks, reports,"
-        " whatever is hidden, held, banned or in a closed channel and the replies to it, the log,"
-        " and what has been read. A task's thread becomes a plain post: send open tasks again."
-        " A #number is changed to that post's new one, or else is set as code. On GitHub, an @name"
-        " in a post may notify that account."
+        " whatever is hidden, held, banned or in a closed channel, the comments under such a post,"
+        " the log, and what has been read. A task's thread becomes a plain post: send open tasks"
+        " again. A #number is changed to that post's new one, or else is set as code. On GitHub, an"
+        " @name in a post may notify that account."
     )
 
     def __init__(self, source: Instance) -> None:
@@ -1233,7 +1315,10 @@ def backup(instance: Instance, file: Path) -> Backup:
         raise InvalidInput(f"{instance.root} is no local network.", hint)
     if file.exists() and not zipfile.is_zipfile(file):
         raise InvalidInput(f"{file} exists, and is no backup.", "Choose another name.")
-    if not file.parent.is_dir() or file.resolve().is_relative_to(instance.state):
+    if file.resolve().is_relative_to(instance.state):
+        reason = f"{file} would be inside the state that it copies."
+        raise InvalidInput(reason, "Choose another place.")
+    if not file.parent.is_dir():
         raise InvalidInput(f"{file} is in no folder that could hold it.", "Choose another place.")
     with tempfile.TemporaryDirectory(prefix=".backup-", dir=file.parent) as scratch:
         copy, draft = Instance(Path(scratch, "network")), Path(scratch, "zip")

@@ -215,7 +215,7 @@ class Snapshot:
         if path == "index.html":
             return (project_root() / "docs" / "index.html").read_bytes()
         if path == "skill.md":
-            template = self.instance.resource("skill.md").read_text(encoding="utf-8")
+            template = disk.read_text(self.instance.resource("skill.md"))
             return documents.skill_md(template, self.site).encode()
         writers = {"skill.json": documents.skill_json, "llms.txt": documents.llms_txt}
         return writers[path](self.site).encode() if path in writers else None

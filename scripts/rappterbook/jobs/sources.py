@@ -665,7 +665,7 @@ class Mirror(Source):
                 git.run("init", "--quiet")
             head = self._head or git.fetch(f"{server}/{self.repository}.git", shallow=True)[1]
             self._head = head if self._is_fetching_once else None
-            if not marker.exists() or marker.read_text() != head:
+            if not marker.exists() or disk.read_text(marker) != head:
                 marker.unlink(missing_ok=True)
                 Draft(git, home / "mirror", head, ["state", SETTINGS_FILE], "state/log")
                 marker.write_text(head)
@@ -726,7 +726,7 @@ class Mirror(Source):
         with self.locked("mirror"), suppress(ValueError, LookupError, TypeError):
             if self._refreshed():
                 git = Git(self.home, self._token, github_server())
-                text = git.ask("show", f"{(self.home / 'mirror.head').read_text()}:skill.json")
+                text = git.ask("show", f"{disk.read_text(self.home / 'mirror.head')}:skill.json")
                 return dict(json.loads(text or "")["actions"])
         return None
 

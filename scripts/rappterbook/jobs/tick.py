@@ -846,7 +846,7 @@ def _naming_origins_files(draft: Draft) -> Iterator[None]:
         if str(draft.tree) not in error.message:
             raise
         reason = error.message.replace(f"{draft.tree}{os.sep}", "origin's ")
-        hint = "Nothing was changed. Pull, mend it or `git revert` what broke it, and push."
+        hint = "Nothing was changed. Pull, do as `rappterbook doctor` says, and push."
         raise InvalidState(reason, hint) from None
 
 
