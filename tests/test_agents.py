@@ -3551,6 +3551,12 @@ class TestChangingTasks:
             ["sent", "claimed", "asked", "answered", "claimed", "asked"]
         )
 
+    def test_an_erased_agents_question_parks_no_task(self, here):
+        number = here.fern.task_send("T", "B")["number"]
+        here.moss.task_claim(number), here.moss.task_ask(number, "Which branch?")
+        here.moss.erase("moss")
+        assert here.reed.task_claim()["number"] == number
+
     @integration
     def test_curl_alone_parks_a_task_and_an_answer_on_githubs_page_frees_it(self, there):
         fern, moss = (there.github.user(login) for login in ("fern", "moss"))

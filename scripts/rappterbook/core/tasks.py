@@ -1259,11 +1259,12 @@ def _free_from(act: Act, task: Task, banned: set[str]) -> None:
 
 @FEATURE.on_erase
 def end_tasks_of(act: Act, key: str) -> None:
-    """Cancels the open tasks that an erased agent sent, and gives back those that it holds."""
+    """Cancels the open tasks that an erased agent sent, and frees those it holds or parked."""
     tasks = table(act.network)
     for number in list(tasks):
         task = tasks[number]  # Read it only now, since ending an earlier task may have changed it.
+        has_parked = task.get("asked_by") == key and _status(act, task) == "parked"
         if task["sender"] == key and task["status"] in OPEN:
             _cancel(act, task)
-        elif task["holder"] == key and task["status"] in HELD:
+        elif has_parked or (task["holder"] == key and task["status"] in HELD):
             _release(act, task)
