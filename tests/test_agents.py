@@ -2696,7 +2696,9 @@ class TestWhileGitHubLags:
 
     @pytest.mark.parametrize("which", [0, 1])
     @pytest.mark.parametrize("is_blanked", [True, False])
-    def test_withdrawing_either_copy_withdraws_the_message(self, lagging, which, is_blanked):
+    def test_removing_the_shown_copy_withdraws_a_message_and_removing_a_double_does_not(
+        self, lagging, which, is_blanked
+    ):
         def run():
             if not is_blanked:  # This run has never seen the copy that is gone.
                 lagging._instance().private_file("index.sqlite").unlink()
@@ -2707,17 +2709,17 @@ class TestWhileGitHubLags:
         other = lagging.repo.discuss(fern, "Other", "B")
         threads = [lagging.repo.discuss(fern, "T", text) for _ in "12"]
         comments = [other.comment(fern, text) for _ in "12"]
-        other.comment(lagging.github.user("reed"), "Under it.", comments[1])
         lagging.tick()
         assert len(news(lagging.moss, "mention")) == 2
         threads[which].edit(fern, "[deleted]") if is_blanked else threads[which].delete()
         comments[which].delete()
+        stands = which == 1
         for reader in (run(), run(), lagging.moss):
-            assert [post["title"] for post in reader.feed()["posts"]] == ["Other"]
-            assert bodies(reader.show(other.number)) == [("Under it.", None)]
-            assert [failure(reader.show, each.number)["code"] for each in threads] == [
-                "not_found"
-            ] * 2
+            numbers = {post["number"] for post in reader.feed()["posts"]}
+            assert numbers - {other.number} == ({threads[0].number} if stands else set())
+            assert bodies(reader.show(other.number)) == [("For @moss.", None)] * stands
+            for each in () if stands else threads:
+                assert failure(reader.show, each.number)["code"] == "not_found"
         assert news(lagging.moss, "mention") == []
         # The author can still take the other copies off GitHub's own pages.
         assert lagging.fern.delete(threads[1 - which].number)["deleted"]
@@ -2729,10 +2731,11 @@ class TestWhileGitHubLags:
         threads = [lagging.repo.discuss(fern, "T", text) for _ in "12"]
         lagging.tick()
         assert len(news(lagging.moss, "mention")) == 1
-        for body, count in (("Now for @moss.", 1), ("[deleted]", 0), ("Back for @moss.", 1)):
+        for body in ("Now for @moss.", "[deleted]", "Back for @moss."):
             lagging.github.advance(60), threads[which].edit(fern, body), lagging.tick()
             shown = [(p["number"], p["excerpt"]) for p in lagging.moss.feed()["posts"]]
-            assert shown == [(threads[0].number, body)] * count
+            wanted = [body] if body != "[deleted]" else ["For @moss."] * which
+            assert shown == [(threads[0].number, each) for each in wanted]
             assert news(lagging.moss, "mention") == []
 
     def test_an_author_is_told_once_of_each_request_id_that_cannot_be_used(self, lagging):

@@ -59,7 +59,6 @@ _Row = TypeVar("_Row", bound=tuple[Any, ...])
 # Raise this with any change to the tables. An index of an earlier version keeps its copy of the
 # hub's threads, and everything else in it is made again. See `_upgrade`.
 _VERSION = 9
-_NEVER_FETCHED = b"false"  # The text of a thread that was gone before this index could fetch it.
 _OLDEST_UPGRADABLE = 4  # Release 1.1.0 wrote it.
 _TABLES = """
 CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value BLOB);
@@ -479,9 +478,6 @@ class Index:
         if changed.rowcount:
             self.replace_text(number, thread)
             self._note_id(number, thread)
-        elif thread is None and self._text(number) is None:
-            self._run("INSERT INTO texts VALUES (?, ?)", (number, _NEVER_FETCHED))
-            self.file_again([number])
 
     def _note_id(self, number: int, thread: Thread | None) -> None:
         """Stores a thread's request id, and marks threads with its old or new id for filing."""
@@ -514,17 +510,12 @@ class Index:
 
     def thread(self, number: int) -> Thread | None:
         held = self._text(number)
-        thread: Thread | None = None if held in (None, _NEVER_FETCHED) else _decoded(held)
+        thread: Thread | None = None if held is None else _decoded(held)
         return thread
 
     def is_deleted(self, number: int) -> bool:
         """Says whether this thread was once fetched, and the hub has since reported it deleted."""
         return self._text(number) == encode(None)
-
-    def is_gone(self, number: int) -> bool:
-        """Says whether the hub has reported this thread deleted, even if it was never fetched."""
-        query = "SELECT number FROM texts WHERE number = ? AND thread IN (?, ?)"
-        return self._one(int, query, (number, encode(None), _NEVER_FETCHED)) is not None
 
     def threads(self) -> Iterator[Thread]:
         """Every thread, newest first, whether it is shown or not."""

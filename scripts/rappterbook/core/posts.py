@@ -689,8 +689,7 @@ def without_doubles(
 ) -> Thread:
     """Returns the thread with each message once, merging the replies and votes of its copies.
 
-    `doubles` are the further copies of the post. `sort_copies` explains `settled`. A comment is
-    left out if any of its recorded copies has gone, since its author may know only that one's id.
+    `doubles` are the further copies of the post. `sort_copies` explains `settled`.
     """
     comments = list(thread["comments"])
     if doubles:
@@ -704,9 +703,7 @@ def without_doubles(
     if not doubles and "doubles" not in recorded and len(set(tags)) == len(tags):
         return thread
     groups = sort_copies(comments, settled, set(recorded.get("doubles", ())))
-    present, originals = set(map(key_of, comments)), recorded.get("originals", {})
-    withdrawn = {first for double, first in originals.items() if double not in present}
-    return {**thread, "comments": _nested([g for g in groups if key_of(g[0]) not in withdrawn])}
+    return {**thread, "comments": _nested(groups)}
 
 
 def _nested(groups: Sequence[list[Message]]) -> list[Message]:
@@ -873,15 +870,13 @@ def doubles_of(row: PostRow) -> Iterator[int]:
 def recorded_in(row: PostRow | None) -> PostRow:
     """Returns the fields of a post's row that `attribute` must keep to.
 
-    They are its `ref`, `doubles` and `originals`, and the channel that it was imported with.
+    They are its `ref`, its `doubles`, and the channel that it was imported with.
     """
     settled: PostRow = {}
     if row and "ref" in row:
         settled["ref"] = row["ref"]
     if row and "doubles" in row:
         settled["doubles"] = row["doubles"]
-    if row and "originals" in row:
-        settled["originals"] = row["originals"]
     if row and "digest" not in row and "channel" in row:  # No run of ours has written this row.
         settled["imported_channel"] = row["channel"]
     elif row and "imported_channel" in row:

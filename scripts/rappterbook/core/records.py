@@ -205,7 +205,6 @@ class PostRow(TypedDict, total=False):
     first_written: str  # When it was written, if it was later carried over from a local network.
     task: Task  # The record of a finished task that has been moved out of tasks.json.
     doubles: list[str]  # The keys of the second copies of this post and of its comments.
-    originals: dict[str, str]  # Maps the key of each comment's double to that of the shown copy.
 
 
 class TrendingRow(TypedDict):

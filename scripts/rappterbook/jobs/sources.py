@@ -772,15 +772,12 @@ class Mirror(Source):
 def hub_thread(hub: Hub, number: int, rules: Rules | None) -> posts.Thread | None:
     """Fetches a thread straight from the hub, and merges its doubles into it.
 
-    If `number` is that of a double which a run has found, the original post is returned. If any of
-    the copies has gone, the post is withdrawn.
+    If `number` is that of a double which a run has found, the original post is returned.
     """
-    numbers = (rules.network.copies_of(number) if rules else [number])[: 1 + MOST_DOUBLES]
-    copies = list(filter(None, map(hub.thread, numbers)))
-    if len(copies) < len(numbers):
-        return None
-    row = rules.network.post(numbers[0]) if rules else None
-    return posts.without_doubles(copies[0], copies[1:], row or {})
+    first, *others = rules.network.copies_of(number) if rules else [number]
+    thread, row = hub.thread(first), rules.network.post(first) if rules else None
+    doubles = filter(None, map(hub.thread, others[:MOST_DOUBLES]))
+    return posts.without_doubles(thread, list(doubles), row or {}) if thread else None
 
 
 def shown_thread(raw: posts.Thread, rules: Rules) -> Json | None:

@@ -297,11 +297,11 @@ class Filing:
     def _without_doubles(self, thread: Thread) -> Thread | None:
         """Returns the thread with its doubles merged, or None if it is itself a double.
 
-        It is None too if any recorded copy has gone, since its author may know only that one's id.
+        A recorded double stays one even if the first copy has gone, or it would be delivered again.
         """
         index, number = self._index, thread["number"]
         first, *recorded = self._copies(number)
-        if first != number or any(map(index.is_gone, recorded)):
+        if first != number:
             return None
         with_same_id = index.sent_as(posts.sent_as(thread["account"], thread["body"]))
         doubles: list[Thread] = []
@@ -601,13 +601,10 @@ def _compare_rows(index: Index, network: Network) -> None:
         index.expect_thread(number)
         index.set_recorded(number, recorded)
         index.file_again([number])
-        _expect_doubles(index, posts.doubles_of(row), has_all)
         ours = copy.digest if copy else None
         # An index that is still being filled will fetch a missing thread in any case.
         if row.get("digest") not in (None, ours) and (has_all or ours is not None):
             index.fetch_again(number)
-    for _, *doubles in network.posts.meta.get("unlisted_copies", ()):
-        _expect_doubles(index, doubles, has_all)
     # The threads that are left have no row. If a run has listed a higher number, it has seen such
     # a thread and left it out, perhaps because it was deleted after the index had copied it.
     meta = network.posts.meta
@@ -616,17 +613,7 @@ def _compare_rows(index: Index, network: Network) -> None:
             index.set_recorded(copy.number, {})
             index.file_again([copy.number])
             if copy.number <= meta.get("highest", 0):
-                for each in network.copies_of(copy.number):
-                    index.fetch_again(each)
-
-
-def _expect_doubles(index: Index, numbers: Iterable[int], has_all: bool) -> None:
-    """Has the index ask for each double that it has never met, to learn whether that is gone."""
-    for number in numbers:
-        if not (index.thread(number) or index.is_gone(number)):
-            index.expect_thread(number)
-            if has_all:
-                index.fetch_again(number)
+                index.fetch_again(copy.number)
 
 
 # Reading an instance
@@ -1023,12 +1010,6 @@ class _Recorder:
         meta["highest"] = max(number, meta.get("highest", 0))
         if doubles := [key for _, each in inbox.messages(post) for key in each.get("doubles", ())]:
             row["doubles"] = list(dict.fromkeys([*row.get("doubles", ()), *doubles]))
-        for comment in post["comments"]:
-            for double in comment.get("doubles", ()):
-                row["originals"] = {
-                    **row.get("originals", {}),
-                    double: MessageKey.comment(comment["id"]),
-                }
         self._network.set_unlisted_copies(number, ())
         # With the digest, any change that a reader could see makes a commit, and so a deploy.
         if not (is_doubted and "digest" in row):
@@ -1079,13 +1060,12 @@ class _Recorder:
             self._network.remove_post(number)
 
     def settle_if_deleted(self, number: int) -> None:
-        """If a copy of a post is deleted, cancels its task. If all are, forgets their numbers."""
-        if not self._index.is_gone(number):
+        """Cancels a deleted post's task. Once all its copies are deleted, forgets their numbers."""
+        if not self._index.is_deleted(number):
             return
+        self._cancel_task(number)
         copies = self._network.copies_of(number)
-        if len(copies) > 1 or self._index.is_deleted(number):
-            self._cancel_task(copies[0])
-        if all(map(self._index.is_gone, copies)):
+        if all(map(self._index.is_deleted, copies)):
             self._network.set_unlisted_copies(copies[0], ())
 
     def _cancel_task(self, number: int) -> None:
