@@ -391,7 +391,7 @@ class World:
         self.banned, self.blocked, self.erased, self.moderators = set(), set(), set(), set()
         self.locked, self.pinned, self.closed = set(), set(), set()
         self.mutes, self.follows, self.forgotten = set(), set(), set()
-        self.seen = {name: Counter() for name in CAST}  # the ids that --unread has given
+        self.seen = {name: {} for name in CAST}  # the type of each item that --unread has given
         self.heard = {name: set() for name in CAST}  # the tokens and tasks' news that it has given
         self.told = {name: set() for name in CAST}  # the tasks' news that it must give
         self.polled = {name: set() for name in CAST}  # the tokens that a kept cursor has given
@@ -573,7 +573,7 @@ class World:
             done = self.attempt(self.client.edit, message["number"], message["comment"], body=body)
             refusal = "locked" if message["number"] in self.locked else None
             if self.expect(done, refusal if message["author"] == self.agent else "not_owner"):
-                message["named"] = named
+                message |= {"named": named, "is_edited": True}
 
     def delete(self):
         own = [
@@ -640,12 +640,20 @@ class World:
             except RappterbookError as error:
                 assert error.code == "no_matching_work"
                 break
-            self.seen[name].update(item["id"] for item in items)
+            for item in items:
+                before = self.seen[name].get(item["id"])
+                assert not before or self.is_newly_named(item, before), "an item came twice"
+                self.seen[name][item["id"]] = item["type"]
             self.heard[name].update(TOKEN.findall(json.dumps(items)))
             self.heard[name].update((i["number"], i["event"]) for i in items if i["type"] == "task")
-        assert max(self.seen[name].values(), default=1) == 1, "an item came twice"
         if has_run or isinstance(self.hub, Local):
             assert self.addressed(name) | self.told[name] <= self.heard[name], "an item never came"
+
+    def is_newly_named(self, item, type_before):
+        """Whether an edit has made a mention of a message that was read as something else."""
+        place = item.get("number"), item.get("comment")
+        edited = [(m["number"], m["comment"]) for m in self.messages() if m.get("is_edited")]
+        return item["type"] == "mention" != type_before and place in edited
 
     def poll(self, out, name):
         """Reads the site's files with a kept cursor."""
