@@ -3413,6 +3413,12 @@ class TestTasks:
             == "unknown_post"
         )
 
+    def test_ctrl_c_in_a_block_spends_no_attempt(self, here):
+        here.fern.task_send("T", "B", max_attempts=1)
+        with pytest.raises(KeyboardInterrupt), here.moss.holding(here.moss.task_claim()):
+            raise KeyboardInterrupt
+        assert standing(record(here.fern, 1))[:2] == ("ready", None)
+
     def test_a_task_that_raises_in_a_block_waits_for_the_others_and_fails_in_the_end(self, town):
         bad, good = (town.fern.task_send(title, "B")["number"] for title in ("Bad", "Good"))
         claimed = []
@@ -4239,7 +4245,9 @@ class ChangingPlan:
         given = dict(zip(flags[::2], flags[1::2], strict=True))
         self.threads[int(number)] += filter(None, [given.pop("--body", None)])
         links = {flag[2:].replace("-", "_"): json.loads(f"[{given[flag]}]") for flag in given}
-        if verb != "reply":
+        if verb == "release":
+            self.act("release_task", number=int(number), lease=int(given["--lease"]))
+        elif verb != "reply":
             self.act(f"{verb}_task", number=int(number), **links)
 
     def awaited(self, task):
@@ -4541,6 +4549,32 @@ class TestImporting:
         assert "fern has already sent" in refused["message"] and "--agent fern" in refused["hint"]
         assert len(here.moss.task_import(copy, again=True)["tasks"]) == 5
         assert here.moss.task_import(copy)["skipped"] == 5
+
+    def test_a_like_plan_in_another_file_is_never_taken_for_the_first_in_silence(self, here, plan):
+        def file(name, heading):
+            (path := plan.with_name(name)).write_text(f"# {heading}\n{checklist('Bump', 'Test')}")
+            return path
+
+        here.fern.task_import(file("billing.md", "Billing"))
+        refused = failure(here.fern.task_import, search := file("search.md", "Search"))
+        assert "task 1" in refused["message"] and "--again" in refused["hint"]
+        assert len(here.fern.task_import(search, again=True)["tasks"]) == 2
+        for again in (True, False):
+            done = here.fern.task_import(search, again=again)
+            assert (done["skipped"], "warnings" in done) == (2, False)
+        for heading, first in (("Billing", 1), ("Search", 3)):
+            done = here.fern.task_import(file("copy.md", heading))
+            assert done["skipped"] == 2 and f"with task {first}." in done["warnings"][0]
+        assert len(here.fern.task_import(file("copy.md", "Search"), again=True)["tasks"]) == 2
+
+    def test_a_task_that_changes_under_its_holder_can_be_started_again(self, here, plan):
+        plan.write_text(checklist("Migrate\n  Use MySQL."))
+        here.fern.task_import(plan), here.moss.task_claim()
+        plan.write_text(checklist("Migrate\n  Use Postgres."))
+        for warning in here.fern.task_import(plan)["warnings"]:
+            run_as_printed(warning[warning.index("rappterbook ") :])
+        assert failure(here.moss.task_done, 1, "MySQL.", lease=1)["code"] == "lease_conflict"
+        assert "Use Postgres." in here.moss.task_claim()["brief"]
 
     @integration
     def test_a_stranger_who_copies_a_plan_does_not_block_it(self, there, plan):

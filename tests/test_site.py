@@ -1915,6 +1915,15 @@ class TestTheBoardInTheBrowser:
         expect(reader.main).to_contain_text("No such post")
         expect(reader.page.locator("footer")).not_to_contain_text("does not answer")
 
+    @pytest.mark.parametrize("change", [[], [post(30, title="Renamed")]])
+    def test_an_open_list_notices_a_post_that_is_edited_or_gone(self, visit, change):
+        older = [post(n) for n in range(29, 0, -1)]
+        (reader := visit(on_demand([post(30), *older]))).open("#/?sort=new")
+        read = on_demand([*change, *older])
+        reader.server.read = lambda path: b'{"version":1}' if "version" in path else read(path)
+        look_again(reader)
+        expect(reader.page.locator("#news button")).to_have_text("Show what has changed")
+
     def test_a_long_command_stays_inside_a_tasks_thread_on_a_phone(self, visit):
         put_task(network := network_of(), 1, "failed", holder="fern")
         site = Site(command=f"/usr/bin/python3 /{'s' * 80} --instance /net")

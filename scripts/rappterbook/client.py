@@ -609,8 +609,8 @@ class TaskVerbs(Verbs):
         """Sends each unticked item of a Markdown checklist as a task, unless it is one already.
 
         Nothing is sent unless the whole plan is sound. `progress` is given a sentence now and then.
-        No task is changed: `warnings` says where the tasks differ from the plan. A plan that
-        another agent of this account has sent is refused, unless `again` is set.
+        No task is changed: `warnings` says where the tasks differ from the plan. With `again`,
+        it is sent even if it is like a plan from another path, or one that a teammate has sent.
         """
         from rappterbook.core import plans  # It is imported here, as its patterns compile slowly.
 
@@ -765,14 +765,14 @@ class TaskVerbs(Verbs):
         On exit it releases the task, if the agent still holds it. It yields an event that is set
         if the task is lost or cancelled meanwhile. An exception is noted in the task's thread, and
         fails the task in its third attempt, unless it has `max_attempts`. This client's claims then
-        take untried tasks before that one.
+        take untried tasks before that one. Ctrl-C spends no attempt.
         """
         if task.get("status") not in tasks.HELD and "duplicate" not in task:
             raise InvalidInput(
                 "Only a task that is held can be kept.", "Give what a claim returned."
             )
         lease, lost, is_over = Lease(self._session, task), threading.Event(), threading.Event()
-        fault: Exception | None = None
+        fault: Exception | KeyboardInterrupt | None = None
         if "duplicate" in task:
             lease.look()
             if not lease.is_held or task["status"] not in tasks.HELD:
@@ -787,7 +787,7 @@ class TaskVerbs(Verbs):
         keeper.start()
         try:
             yield lost
-        except Exception as error:
+        except (Exception, KeyboardInterrupt) as error:
             fault = error
             raise
         finally:
@@ -798,10 +798,10 @@ class TaskVerbs(Verbs):
                 if lease.is_held:
                     self._give_back(lease.task, fault)
 
-    def _give_back(self, task: Task, fault: Exception | None) -> None:
+    def _give_back(self, task: Task, fault: Exception | KeyboardInterrupt | None) -> None:
         """Releases a task at the end of `holding`, or fails it if it has gone wrong too often."""
         number, lease = task["number"], task["lease"]
-        if fault is not None:
+        if isinstance(fault, Exception):
             self._session.gone_wrong.add(number)
             said = f"{type(fault).__name__}: {fault}".removesuffix(": ").encode(errors="replace")
             last_words = secrets.fit_to_post(said, secrets.FAILURE_BYTES, os.environ)
@@ -810,7 +810,7 @@ class TaskVerbs(Verbs):
             with suppress(Refusal, NotFound):  # If the note is refused, we release without one.
                 end(number, body=note, lease=lease, request_id=f"holding/{number}/{lease}")
                 return
-        Requests(self._session).act("release_task", {"number": number, "lease": lease}, 0, None)
+        Requests(self._session).give_back(number, lease, isinstance(fault, KeyboardInterrupt))
 
     def task_renew(
         self,

@@ -266,6 +266,15 @@ class Requests:
             first = tasks.outcome_now(first, present.network, instant()) if present else first
         return {**intake.receipt(first), "duplicate": True}
 
+    def give_back(self, number: int, lease: int, is_interrupted: bool) -> Receipt:
+        """Releases a task. An interruption spends no attempt, if the instance allows that."""
+        payload: Json = {"number": number, "lease": lease}
+        if is_interrupted:
+            with suppress(Refusal):  # An instance of release 1.1 does not know the field.
+                self.check_known("release_task", {"interrupted": True})
+                payload["interrupted"] = True
+        return self.act("release_task", payload, 0, None)
+
     def rehearse(self, action: str, payload: Json) -> Receipt | None:
         """Tries an action on the current state without sending it, and returns its receipt.
 
@@ -928,6 +937,11 @@ class PlanImport:
                 for number, post in threads.items()
             }
 
+        if sent.known_by == "headings":
+            yield (
+                f"This file is taken for a copy of the plan that began with task"
+                f" {sent.first_number}. To send it as a plan of its own, give --again."
+            )
         yield from plans.left_out(self._plan, bool(new))
         if new:
             yield from plans.skipped_as_done(self._plan, sent)
@@ -972,7 +986,14 @@ class PlanImport:
         imported: dict[str, list[Task]] = {}  # By sender.
         for task in (task for task in known.values() if "plan_item" in task):
             imported.setdefault(task["sender"], []).append(tasks.current(task, rules.instant))
-        sent = self._plan.already_sent(path, imported.pop(author, ()))
+        sent = self._plan.already_sent(path, imported.pop(author, ()), only_here=self._again)
+        if sent.known_by == "items":
+            raise InvalidInput(
+                f"This plan has the items of the one that began with task {sent.first_number},"
+                " but another path and other headings.",
+                "If it is another plan, give --again. If it is the same, import it from the path"
+                " that it had at first.",
+            )
         if not (sent.is_alike or self._again):
             self._check_no_teammate_sent_it(rules, imported, path)
         self._name = sent.name
@@ -999,7 +1020,7 @@ class PlanImport:
             if not is_teammate or rules.policy.bars_agent(rules.network, sender):
                 continue
             if (sent := self._plan.already_sent(path, theirs)).is_alike:
-                first = min(task["number"] for task in sent.every_task)
+                first = sent.first_number
                 reason = f"{sender} has already sent this plan, beginning with task {first}."
                 hint = f"To add to it, import it with --agent {sender}."
                 raise InvalidInput(reason, f"{hint} To have all of it done twice, give --again.")

@@ -840,7 +840,7 @@ _TASK_VERBS = (
             switch("any_order", "Let an item wait only for those that it names."),
             param("max_attempts", "integer", "For each task; default: 3.", metavar="N"),
             switch("dry_run", "Show what would be sent, and send nothing."),
-            switch("again", "Send it even if another agent of yours has."),
+            switch("again", "Send it even if it is like a plan of another file or agent."),
         ),
         "publishes",
         "tasks",

@@ -603,11 +603,7 @@ class TaskWorker(Worker):
 
     def _give_back_untried(self, number: int, lease: int) -> None:
         """Releases a task without spending an attempt, if the instance allows that."""
-        payload: Json = {"number": number, "lease": lease}
-        with suppress(Refusal):  # An instance of release 1.1 does not know the field.
-            Requests(self._session).check_known("release_task", {"interrupted": True})
-            payload["interrupted"] = True
-        task = self._client.act("release_task", payload).get("task")
+        task = Requests(self._session).give_back(number, lease, is_interrupted=True).get("task")
         if task is None:
             self._say(f"Task {number} goes back with GitHub's next run.")
         elif task["status"] == "failed":

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from rappterbook.core.basics import InvalidInput, printable, quoted
 from rappterbook.core.posts import MAX_TITLE
@@ -104,10 +104,17 @@ class Sent(NamedTuple):
     strays: list[Task]  # The tasks whose items are no longer in the plan.
     is_alike: bool  # It is False if nothing was sent, or only another plan from the same path.
     doubts: list[Doubt]
+    # This says how the plan was recognised. It is "items" if the earlier one came from another path
+    # and has its items under other headings, so that it may be another plan from the same template.
+    known_by: Literal["path", "headings", "items"]
 
     @property
     def every_task(self) -> list[Task]:
         return [*self.tasks.values(), *self.strays]
+
+    @property
+    def first_number(self) -> int:
+        return min(task["number"] for task in self.every_task)
 
 
 class Plan(NamedTuple):
@@ -118,12 +125,12 @@ class Plan(NamedTuple):
     introductions: list[Introduction]  # Those that stand above a step.
     loose: list[tuple[int, int]]  # The first and last line of each text that belongs to no item.
 
-    def already_sent(self, path: str, sent: Iterable[Task]) -> Sent:
+    def already_sent(self, path: str, sent: Iterable[Task], only_here: bool = False) -> Sent:
         """Finds this plan's tasks among one agent's.
 
         An earlier import counts as this plan if it was from the same path, or if most items of the
         shorter plan are in both. So a copy is the same plan, and two plans that only share "Run the
-        tests" are not.
+        tests" are not. With `only_here`, only the path counts.
         """
         items = sorted((*self.steps, *self.ticked), key=lambda step: step.line)
         imports: dict[str, list[Task]] = {}
@@ -137,9 +144,17 @@ class Plan(NamedTuple):
         }
         in_common = {n: shared[n] / min(len(items), len(imports[n])) for n in imports}
         alike = [name for name in imports if in_common[name] > 0.5]
+        placed = Counter((step.words, step.place) for step in items)
+
+        def under_same_headings(name: str) -> int:
+            theirs = Counter((each.words, each.place) for each in map(_origin, imports[name]))
+            return (placed & theirs).total()
+
         name = _digest(path)
-        if name not in imports and alike:
-            name = max(alike, key=shared.__getitem__)
+        known_by: Literal["path", "headings", "items"] = "path"
+        if name not in imports and alike and not only_here:
+            name = max(alike, key=lambda each: (under_same_headings(each), shared[each]))
+            known_by = "headings" if 2 * under_same_headings(name) > shared[name] else "items"
         earlier = imports.get(name, [])
         pairing = _Pairing(items, earlier)
         tasks = pairing.tasks
@@ -148,7 +163,8 @@ class Plan(NamedTuple):
         if is_alike:
             unknown = [step for step in items if step.key not in tasks]
             tasks |= _reworded(unknown, _without(earlier, tasks.values()))
-        return Sent(name, tasks, _without(earlier, tasks.values()), is_alike, pairing.doubts)
+        strays = _without(earlier, tasks.values())
+        return Sent(name, tasks, strays, is_alike, pairing.doubts, known_by)
 
 
 class _Origin(NamedTuple):
@@ -646,14 +662,16 @@ def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Dif
     """Compares a plan with its current tasks. The commands work if they are run in this order."""
     pairs = [(step, task) for step in plan.steps if (task := sent.tasks.get(step.key))]
     said = read_comments([task["number"] for _, task in pairs])
-    reopenings, replies, expected = [], [], dict(sent.tasks)
+    reopenings: list[Difference] = []
+    replies: list[Difference] = []
+    expected = dict(sent.tasks)
     for step, task in pairs:
         is_changed = _is_changed(step, task, said.get(task["number"], ()))
         if task["status"] in ("failed", "cancelled") or (is_changed and task["status"] == "done"):
             reopenings.append(_reopening(step, task, is_changed))
             expected[step.key] = {**task, "status": "waiting"}
         elif is_changed:
-            replies.append(_reply(step, task))
+            replies += _telling(step, task)
     # Only an open task can be edited. So the reopenings come first, and the order is judged as it
     # will be after them.
     edits = _in_order(plan, sent._replace(tasks=expected))
@@ -843,7 +861,13 @@ def _reopening(step: Step, task: Task, is_changed: bool) -> Difference:
     return Difference(f"{words} The task is {task['status']}. {choice}", command)
 
 
-def _reply(step: Step, task: Task) -> Difference:
+def _telling(step: Step, task: Task) -> Iterator[Difference]:
+    """Says how to bring an item's new text to whoever works on its open task."""
+    number = str(task["number"])
     unparks = ", which also unparks it" if task["status"] == "parked" else ""
     words = f"{_change_in_words(step, task)} To tell its worker{unparks}"
-    return Difference(words, ["reply", str(task["number"]), "--body", _news(step)])
+    yield Difference(words, ["reply", number, "--body", _news(step)])
+    if task["status"] == "claimed":
+        words = f"{task['holder']} is at work on task {number}, and a command that `work` has"
+        words += " started never sees a reply. To have it start again with the new text"
+        yield Difference(words, ["task", "release", number, "--lease", str(task["lease"])])

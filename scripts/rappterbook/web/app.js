@@ -665,10 +665,12 @@ function showAge(hasFailed) {
 const CHANGED = "Show what has changed";
 
 function listNews(shown, latest) {
-  const known = new Set(shown.posts.map((post) => post.number));
-  const added = latest.posts.filter((post) => !known.has(post.number)).length;
+  const newest = Math.max(...shown.posts.map((post) => post.number));
+  const added = latest.posts.filter((post) => post.number > newest).length;
+  const gist = ({ posts }) => `${posts.map((post) => post.title + post.excerpt).sort()}`;
   // What is new on a later page has only been pushed there from an earlier one.
-  return added > 0 && (shown.page > 1 ? CHANGED : `Show ${count(added, "new post")}`);
+  if (added > 0 && !(shown.page > 1)) return `Show ${count(added, "new post")}`;
+  return gist(shown) !== gist(latest) && CHANGED;
 }
 
 function threadNews({ post: shown }, { post: latest }) {

@@ -520,8 +520,8 @@ const taskCard = (task) => h(`li.card.is-${lookOf(task)}`, h("h3.title", taskLin
   h("div.meta", taskFacts(task)),
   h("div.meta", h("span", `c/${task.channel}`), timeAgo(task.updated_at), task.stalled
     ? h("span.bad", "stalled", task.stalled_by?.length > 0 && ` by #${task.stalled_by.join(" #")}`)
-    : task.status === "waiting" && h("span", `after #${task.after.at(-1)}`,
-      task.after.length > 1 && ` and ${task.after.length - 1} more`)));
+    : task.status === "waiting" && h("span", `after #${task.after.slice(-3).join(" #")}`,
+      task.after.length > 3 && ` and ${task.after.length - 3} more`)));
 
 // Says why a task needs a person, and which command to run. `stalled` are the other tasks that the
 // same command would unblock.
