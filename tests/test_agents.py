@@ -2800,6 +2800,31 @@ class TestWhileGitHubLags:
         assert [comment["id"] for comment in thread["comments"]] == [thread["task"]["result"]]
         assert len(lagging.repo.discussions[number].comments) == 2
 
+    @staticmethod
+    def act(hosted, login, action, **payload):
+        """Sends an action as curl would, makes a run, and returns the action's log entry."""
+        request = json.dumps({"action": action, "payload": payload})
+        issue = hosted.repo.open_issue(hosted.github.user(login), action, request)
+        hosted.tick()
+        return next(each for each in Folder(hosted.root).log() if each.get("issue") == issue.number)
+
+    @pytest.mark.parametrize("asked_on", [0, 1])
+    def test_an_answer_on_the_double_of_a_parked_task_frees_it(self, lagging, asked_on):
+        fern, moss, reed = map(lagging.github.user, NAMES)
+        threads = [lagging.repo.discuss(fern, "T", "request_id: a\n\nB") for _ in "12"]
+        number = threads[1].number
+        self.act(lagging, "fern", "send_task", number=number)
+        self.act(lagging, "moss", "claim_task")
+        threads[1].comment(fern, "This came before the question.")
+        asked = [threads[asked_on].comment(moss, "request_id: b\n\nWhich?") for _ in "12"]
+        self.act(lagging, "moss", "ask_task", number=number, comment=asked[1].id)
+        threads[1].comment(reed, "I wonder too."), lagging.tick()
+        assert lagging.fern.show(number)["task"]["status"] == "parked"
+        answer = threads[1].comment(fern, "That one.")
+        lagging.tick()
+        task = lagging.fern.show(number)["task"]
+        assert (task["status"], task["answer"]) == ("ready", answer.id)
+
     def test_a_claim_that_is_left_pending_says_so_and_the_next_claim_gives_its_task(self, lagging):
         for title in "ABC":
             lagging.answer_the_next_issue()

@@ -985,7 +985,7 @@ def take_answer(batch: Batch, stored: Task, thread: posts.Thread, post: posts.Po
     Returns a log entry if the answer ends the task's being parked, and otherwise None.
 
     The rules see no comments, so a run calls this when the thread of a task that awaits an answer
-    has changed.
+    has changed. `thread` is what `post` was made from, with its doubles merged into it.
     """
     raw = {message["id"]: message for message in thread["comments"]}
     later = _since_question(stored, thread, post)
@@ -1009,7 +1009,8 @@ def _since_question(task: Task, thread: posts.Thread, post: posts.Post) -> list[
     """The shown comments that came after a task's question, oldest first."""
     comments = posts.as_they_came(post["comments"])
     for question in thread["comments"]:
-        if question["id"] == task.get("comment"):
+        copies = question, *question.get("doubles", ())
+        if any(copy["id"] == task.get("comment") for copy in copies):
             return [each for each in comments if posts.place(each) > posts.place(question)]
     # The question has been deleted, or its action named no real comment.
     times = [

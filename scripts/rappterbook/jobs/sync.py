@@ -263,7 +263,7 @@ class Filing:
 
     def _one_thread(self, number: int) -> None:
         index, network, policy = self._index, self._network, self._policy
-        if thread := self._cleaned(number):
+        if thread := self.cleaned(number):
             accounts: dict[str, int | None] = {MessageKey.post(number): thread["account"]}
             accounts |= {MessageKey.comment(m["id"]): m["account"] for m in thread["comments"]}
             shown = posts.attribute(thread, network, policy, index.recorded(number))
@@ -277,7 +277,7 @@ class Filing:
 
         The keys are comments' ids, and None for the post. A barred author's messages are left out.
         """
-        if not (thread := self._cleaned(number)):
+        if not (thread := self.cleaned(number)):
             return {}
         shown = posts.attribute(thread, self._network, self._policy, self._index.recorded(number))
         authors = {each.comment: each.author for each in shown.withheld}
@@ -286,7 +286,7 @@ class Filing:
                 authors[copy.comment_id] = message["author"]
         return authors
 
-    def _cleaned(self, number: int) -> Thread | None:
+    def cleaned(self, number: int) -> Thread | None:
         """Returns the index's copy of a thread, without erased text and without doubles."""
         thread = self._index.thread(number)
         if thread and self._erased:
@@ -975,7 +975,8 @@ class _Recorder:
         task = tasks.table(self._network).get(str(number))
         if task and tasks.awaits_answer(tasks.current(task, self._moment)):
             batch = Rules(self._network, self._store.ledger, self._policy, self._moment)
-            thread = self._index.thread(number)
+            head, start = self._store.ledger.seq, self._store.numbered_from
+            thread = Filing(self._index, self._network, self._policy, head, start).cleaned(number)
             if entry := thread and tasks.take_answer(batch, task, thread, post):
                 self._store.record(entry, self._ts)
 
