@@ -2438,6 +2438,22 @@ class TestKeep:
         self.check_carried(local, Live(folder, github, keep=True, founders=True))
         assert set_up(folder, keep=True)["steps"] == []
 
+    def test_a_message_that_is_edited_while_it_is_stopped_moves_once(self, folder, github):
+        root = setup.open_local(folder / DEFAULT_LOCAL, False).root
+        (fern := Client(root, "fern")).register(**PROFILE)
+        for _ in "12":
+            fern.post("general", "Same", "A tpyo.", again=True)
+        first, _ = (fern.reply(1, text)["comment"] for text in ("Oen.", "Two."))
+        github.fail("GRAPHQL Reply", 403, skip=1, message="Rate limit exceeded")
+        with pytest.raises((RateLimited, Unavailable)):
+            set_up(folder, keep=True)
+        fern.edit(1, title="Mended", body="A typo."), fern.edit(1, first, body="One.")
+        (live := Live(folder, github, keep=True)).tick()
+        assert [each.title for each in live.repo.discussions.values()] == ["Mended", "Same"]
+        thread = Client("octo/net").show(1)
+        said = [each["body"] for each in (thread, *thread["comments"])]
+        assert said == ["A typo.", "One.", "Two."]
+
     def test_a_number_in_a_text_names_the_same_post_afterwards(self, folder, github):
         root = setup.open_local(folder / DEFAULT_LOCAL, False).root
         (fern := Client(root, "fern")).register(**PROFILE)

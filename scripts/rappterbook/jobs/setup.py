@@ -17,11 +17,11 @@ import tempfile
 import time
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, Generic, NamedTuple, TypedDict, TypeVar
 
 from rappterbook.adapters import disk, index
 from rappterbook.adapters.git import Git, GitError
@@ -1105,24 +1105,22 @@ class Move:
     def send(self, hub: GitHubHub, progress: Callable[[str], object]) -> None:
         """Sends, in order, each post and comment that GitHub lacks.
 
-        If GitHub has a message by this account with the same text, ours counts as sent. Each
-        message on GitHub is matched only once, because a network may hold the same text twice.
+        One that an earlier attempt has sent is edited if its text has changed since.
         """
         account = hub.viewer()[0]
-        ours = (thread for thread in _threads(hub) if thread["account"] == account)
-        unmatched = _grouped(ours, lambda thread: _text_key(thread["title"], thread["body"]))
+        earlier = _Earlier(thread for thread in _threads(hub) if thread["account"] == account)
         # Every post goes before any comment, because a text may name a later post by its number.
         for post in _counting(self.posts, "posts are there", progress):
             title, body = self._title(post.stored), self._body(post.stored)
-            copies = unmatched.get(_text_key(title, body))
-            self.sent[post.stored["number"]] = copies.pop(0) if copies else hub.post(title, body)
+            copy = earlier.take(post.stored, title, body)
+            self.sent[post.stored["number"]] = copy or hub.post(title, body)
         for post in _counting(self.posts, "posts have their comments", progress):
             thread = self.sent[post.stored["number"]]
-            self._correct_numbers(hub, post.stored, thread)
+            self._correct_text(hub, post.stored, thread)
             self._send_comments(hub, post, thread, account)
 
-    def _correct_numbers(self, hub: Hub, stored: Thread, thread: Thread) -> None:
-        """Edits a post that mentions another whose new number was unknown when it was sent."""
+    def _correct_text(self, hub: Hub, stored: Thread, thread: Thread) -> None:
+        """Edits a post that has changed, or that names one whose new number was not yet known."""
         title, body = self._title(stored), self._body(stored)
         if _trimmed(f"{title} {body}") != _trimmed(f"{thread['title']} {thread['body']}"):
             hub.edit(thread["number"], None, title, body)
@@ -1161,17 +1159,17 @@ class Move:
         return _fitting(text, stored, posts.MAX_BODY)
 
     def _send_comments(self, hub: Hub, post: _Carried, thread: Thread, account: int) -> None:
-        ours = (message for message in thread["comments"] if message["account"] == account)
-        unmatched = _grouped(ours, lambda message: _text_key(message["parent"], message["body"]))
+        earlier = _Earlier(each for each in thread["comments"] if each["account"] == account)
         stored = {message["id"]: message for message in post.stored["comments"]}
         new_ids: dict[str | None, str] = {}
         for comment in post.shown["comments"]:
             body, parent = self._body(stored[comment["id"]]), new_ids.get(comment["parent"])
-            if copies := unmatched.get(_text_key(parent, body)):
-                message = copies.pop(0)
-            else:
+            message = earlier.take(stored[comment["id"]], parent, body)
+            if message is None:
                 message = hub.reply(thread["number"], body, parent)
                 thread["comments"].append(message)
+            elif _trimmed(message["body"]) != _trimmed(body):
+                hub.edit(thread["number"], message["id"], None, body)
             new_ids[comment["id"]] = message["id"]
 
     def write(self, instance: Instance) -> None:
@@ -1267,13 +1265,28 @@ def _fitting(changed: str, text: str, limit: int) -> str:
     return changed if len(changed) <= limit else text
 
 
-def _grouped(
-    messages: Iterable[_Sent], key: Callable[[_Sent], _TextKey]
-) -> dict[_TextKey, list[_Sent]]:
-    groups: dict[_TextKey, list[_Sent]] = {}
-    for message in messages:
-        groups.setdefault(key(message), []).append(message)
-    return groups
+class _Earlier(Generic[_Sent]):
+    """The posts, or the comments of one post, that an earlier attempt has put on GitHub."""
+
+    def __init__(self, messages: Iterable[_Sent]) -> None:
+        self._by_text: dict[_TextKey, list[_Sent]] = {}
+        self._by_id: dict[str | None, _TextKey] = {}
+        for message in messages:
+            fields: Mapping[str, Any] = message
+            key = _text_key(fields.get("title", fields.get("parent")), message["body"])
+            self._by_text.setdefault(key, []).append(message)
+            self._by_id[posts.sent_as(None, message["body"])] = key
+        self._by_id.pop(None, None)
+
+    def take(self, stored: _Sent, title_or_parent: str | None, body: str) -> _Sent | None:
+        """Finds a local message's copy by its text or, if it was edited, by its request id.
+
+        Each copy is given only once, because a network may hold the same text twice.
+        """
+        key = _text_key(title_or_parent, body)
+        if "edited_at" in stored:
+            key = self._by_id.get(posts.sent_as(None, body), key)
+        return copies.pop(0) if (copies := self._by_text.get(key)) else None
 
 
 # Backups
