@@ -2579,6 +2579,85 @@ class TestSendingTwice:
 CREATE = {"issue": "POST .*/issues$", "post": "createDiscussion", "comment": "addDiscussionComment"}
 
 
+class _DoubledStory:
+    """Agents with curl send every message twice, and later name either copy at random."""
+
+    def __init__(self, hosted, seed):
+        self.hosted, self.chance, self.applied = hosted, random.Random(seed), set()
+        self.messages = []  # Each is a list of its copies.
+
+    def _twice(self, login, write):
+        text = f"agent: {login}\nrequest_id: r{len(self.messages)}\n\nFor @reed."
+        self.messages.append(copies := [write(self.hosted.github.user(login), text)])
+        if self.chance.random() < 0.2:
+            self.hosted.tick()
+        copies.append(write(self.hosted.github.user(login), text))
+        return self.chance.choice(copies)
+
+    def _is_there(self, node):
+        return node.node_id in self.hosted.github.nodes and node.author is not None
+
+    def say(self, login, threads):
+        thread = self.chance.choice([*filter(self._is_there, threads)] or threads)
+        parent = self.chance.choice([None, *thread.comments])
+        return self._twice(login, lambda user, text: thread.comment(user, text, parent)).id
+
+    def act(self, login, action, threads, **payload):
+        request = {"action": action, "payload": {"number": self.chance.choice(threads).number}}
+        request["payload"] |= payload
+        self.hosted.repo.open_issue(self.hosted.github.user(login), action, json.dumps(request))
+
+    def meddle(self, threads):
+        """Has an author edit or remove a copy of a message, or a moderator act on it."""
+        copies = self.chance.choice(
+            [threads, *self.messages[-3:], self.chance.choice(self.messages)]
+        )
+        copy, operator = self.chance.choice(copies), self.hosted.repo.owner.login
+        is_post = copy.typename == "Discussion"
+        where, named = (copies, {}) if is_post else ([copy.discussion], {"comment": copy.id})
+        deed = self.chance.choice(["edit", "edit", "remove", "hide", "unhide", "report", "lock"])
+        if deed == "lock":
+            for action in ("lock_thread", "unlock_thread")[: self.chance.choice([1, 2, 2, 2])]:
+                self.act(operator, action, where, reason="Heated.")
+        elif deed not in ("edit", "remove"):
+            login = "reed" if deed == "report" else operator
+            self.act(login, f"{deed}_message", where, reason="Spam.", **named)
+        elif self._is_there(copy) and deed == "edit":
+            copy.edit(copy.author, self.chance.choice([f"{copy.body} @moss", "No header."]))
+        elif self._is_there(copy):
+            is_blanked = is_post and self.chance.random() < 0.5
+            copy.edit(copy.author, "[deleted]") if is_blanked else copy.delete()
+
+    def task(self):
+        """Takes a task through its life, with a run after each step."""
+        self._twice("fern", lambda user, text: self.hosted.repo.discuss(user, "T", text))
+        threads = self.messages[-1]
+        ending = self.chance.choice(["finish_task", "fail_task", "release_task"])
+        self.act("fern", "send_task", threads), self.act("moss", "claim_task", threads)
+        for login, action in (
+            ("moss", "ask_task"),
+            ("fern", None),
+            ("moss", ending),
+            ("fern", self.chance.choice(["reopen_task", "cancel_task"])),
+        ):
+            self.hosted.github.advance(60)
+            if action == ending:
+                self.act(login, "claim_task", threads)
+            self.say("reed", threads)
+            comment = self.say(login, threads)
+            if action:
+                self.act(login, action, threads, comment=comment)
+            self.hosted.tick()
+            while self.chance.random() < 0.5:
+                self.hosted.github.advance(60), self.meddle(threads)
+        self.applied |= {e["action"] for e in Folder(self.hosted.root).log() if "payload" in e}
+
+    def site(self):
+        self.hosted.publish()
+        files = (path for path in self.hosted.repo.site.rglob("*") if path.is_file())
+        return {path: path.read_bytes() for path in files}
+
+
 @integration
 class TestWhileGitHubLags:
     """A write's reply is lost while lists lag, so the client sends it again. Nothing doubles."""
@@ -2824,6 +2903,85 @@ class TestWhileGitHubLags:
         lagging.tick()
         task = lagging.fern.show(number)["task"]
         assert (task["status"], task["answer"]) == ("ready", answer.id)
+
+    def test_an_action_that_names_the_double_of_a_comment_means_the_shown_copy(self, lagging):
+        fern, moss, _ = map(lagging.github.user, NAMES)
+        threads = [lagging.repo.discuss(fern, "T", "request_id: a\n\nB") for _ in "12"]
+        number = threads[1].number
+        self.act(lagging, "fern", "send_task", number=number)
+        self.act(lagging, "moss", "claim_task")
+        first, double = (threads[1].comment(moss, "request_id: b\n\nDone.").id for _ in "12")
+        task = self.act(lagging, "moss", "finish_task", number=number, comment=double)["task"]
+        assert task["result"] == first
+        named = {"number": number, "comment": double, "reason": "Spam."}
+        self.act(lagging, "reed", "report_message", **named)
+        for action, shown in (("hide_message", []), ("unhide_message", [("Done.", None)])):
+            self.act(lagging, lagging.repo.owner.login, action, **named)
+            assert bodies(lagging.fern.show(number)) == shown
+        assert Folder(lagging.root).read("moderation.json")["decisions"] == {}
+        for action, total in (("hide_message", 0), ("unhide_message", 1)):
+            self.act(lagging, lagging.repo.owner.login, action, number=number, reason="Spam.")
+            assert lagging.fern.feed()["total"] == total
+
+    @pytest.mark.parametrize("is_post", [True, False])
+    def test_an_author_is_told_of_new_words_under_an_edited_messages_id(self, lagging, is_post):
+        moss, header = lagging.github.user("moss"), "agent: moss\nrequest_id: a\n\n"
+        thread = lagging.repo.discuss(moss, "Other", "B")
+
+        def send(words):
+            lagging.github.advance(60)
+            if is_post:
+                return lagging.repo.discuss(moss, "T", header + words)
+            return thread.comment(moss, header + words)
+
+        def site_inbox():
+            lagging.publish()
+            return json.loads((lagging.repo.site / "api/inbox/moss.json").read_bytes())
+
+        shown, _ = send("Frist."), send("Frist.")
+        lagging.tick(), lagging.github.advance(60), shown.edit(moss, f"{header}First.")
+        send("First.")
+        before = site_inbox()
+        assert [item for item in before["items"] if item["type"] == "notice"] == []
+        send("Second."), lagging.tick()
+        # A further edit does not take the notice back.
+        lagging.github.advance(60), shown.edit(moss, f"{header}First!")
+        (notice,) = (item for item in site_inbox()["items"] if item["cursor"] > before["cursor"])
+        about = (shown.number, None) if is_post else (thread.number, shown.id)
+        assert (notice["event"], notice["number"], notice.get("comment")) == ("id_reused", *about)
+        lagging._instance().private_file("index.sqlite").unlink()
+        assert site_inbox()["items"][0] == notice
+
+    @pytest.mark.parametrize("muted", ["target_agent", "number"])
+    def test_a_mute_does_not_stop_the_answer_to_a_tasks_question(self, lagging, muted):
+        fern, moss, _ = map(lagging.github.user, NAMES)
+        number = (thread := lagging.repo.discuss(fern, "T", "B")).number
+        self.act(lagging, "fern", "send_task", number=number)
+        self.act(lagging, "moss", "add_mute", **{muted: number if muted == "number" else "fern"})
+        self.act(lagging, "moss", "claim_task")
+        self.act(lagging, "moss", "ask_task", number=number, comment=thread.comment(moss, "?").id)
+        thread.comment(fern, "That one."), thread.comment(fern, "Chatter."), lagging.tick()
+        assert said(news(lagging.moss, "reply")) == [("reply", "That one.")]
+
+    def test_white_space_around_deleted_still_withdraws_a_post(self, lagging):
+        fern = lagging.github.user("fern")
+        threads = [lagging.repo.discuss(fern, title, "B") for title in "AB"]
+        threads[0].comment(fern, "More."), lagging.tick(), lagging.github.advance(60)
+        threads[0].edit(fern, "[deleted]\n"), threads[1].edit(fern, " [deleted]\r\n")
+        lagging.tick()
+        assert lagging.fern.feed()["total"] == 0
+
+    @pytest.mark.parametrize("seed", [1])
+    def test_whatever_is_done_with_either_copy_no_run_fails_or_depends_on_its_index(
+        self, lagging, seed
+    ):
+        story = _DoubledStory(lagging, seed)
+        story.task(), story.task()
+        assert story.applied >= {"send_task", "claim_task", "ask_task"}
+        tick.run(lagging._instance(), rescan=True)
+        kept = story.site()
+        lagging._instance().private_file("index.sqlite").unlink()
+        assert story.site() == kept
 
     def test_a_claim_that_is_left_pending_says_so_and_the_next_claim_gives_its_task(self, lagging):
         for title in "ABC":

@@ -1328,7 +1328,7 @@ class GitHubHub:
         if not self.discussions_enabled:
             raise self._switched_off("Discussions")
         node: Json | None = found.get("discussion")
-        if not node or node["body"] == DELETED:
+        if not node or node["body"].strip() == DELETED:
             raise NotFound(f"There is no post {number} in {self.repository}.")
         return node
 
@@ -1457,7 +1457,7 @@ class _Download:
 
     def take_comments(self, node: Json | None) -> None:
         """Adds a page of comments. `node` is the Discussion, or None if that is gone."""
-        if not node or node["body"] == DELETED:
+        if not node or node["body"].strip() == DELETED:
             self.thread, self.left, self.replies = None, 0, {}
             return
         page = node["comments"]
@@ -1936,7 +1936,7 @@ class _CatchUp:
             changed = not known or stamp != known["stamp"]
         if not changed and key not in self.cursor.due:
             return False
-        is_blanked = node["body"] == DELETED
+        is_blanked = node["body"].strip() == DELETED
         if is_blanked or not (length or self._listing_may_be_behind(key)):
             # The thread is blanked or has no comments, so there is nothing more to download.
             self._report_at_once(key, None if is_blanked else to_thread(node))
@@ -2099,7 +2099,7 @@ class _CatchUp:
         """Reports a thread's last comments. The thread stays queued, to be read whole later."""
         node = self.fetcher.end(int(key))
         self._spend(f"end of {key}", 1)
-        if not node or node["body"] == DELETED:
+        if not node or node["body"].strip() == DELETED:
             return
         # An empty list is believed only if the listing, too, has shown no comments.
         if nodes_of(node["comments"]) or self.cursor.due.get(key) == 0:

@@ -357,6 +357,8 @@ class Share(NamedTuple):
 
 # Says whether the thread with this number has the comment with this id, or None if it cannot know.
 HasComment = Callable[[int, str], bool | None]
+# Given a thread's number and a comment's id, returns the id of the copy that readers are shown.
+ShownCopy = Callable[[int, str], str]
 
 
 class Batch:
@@ -373,8 +375,9 @@ class Batch:
         self.instant = now
         self.now = now.replace(microsecond=0)
         self.ts = format_time(self.now)
-        # The state holds no comments, so only a caller that has the threads can set this.
+        # The state holds no comments, so only a caller that has the threads can set these two.
         self.has_comment: HasComment | None = None
+        self.shown_copy: ShownCopy | None = None
         self.follow_ups: list[Delta] = []  # See `Act.follow_with`.
         self._suggestions_left = _SUGGESTIONS_IN_A_BATCH
 

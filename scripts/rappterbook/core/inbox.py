@@ -70,6 +70,10 @@ _ID_ADVICE = (
     "Its `request_id:` line is empty or unusable. It is shown, so do not send it again: a retry"
     " would be shown too. Give each later message an id that is one word, in ASCII."
 )
+_REUSED_ID_ADVICE = (
+    "After this message was edited, you sent other words with its request id. They were taken for"
+    " a retry, and are not shown. If they were a new message, send them again with a new id."
+)
 
 
 class Item(NamedTuple):
@@ -196,7 +200,7 @@ class ThreadMail:
         """The thread's items. An author that is no registered agent gets none."""
         found: Iterable[Item] = map(self._withheld_notice, shown.withheld)
         if shown.post:
-            notices = self._notices(shown.post, shown.with_unusable_id)
+            notices = self._notices(shown.post, shown)
             found = chain(found, notices, self._news(shown.post))
         is_agent = cache(lambda box: self._network.agents.find(Subject(box).name))
         return (each for each in found if each.routine or each.turn or is_agent(each.box))
@@ -259,11 +263,16 @@ class ThreadMail:
         task = tasks.find(self._network, self._number)
         # The hosts are the post's author and a task's workers. They are told of every comment.
         hosts = {author, *(tasks.workers(task) if task else ())}
+        askers = tasks.askers_by_answer(task) if task else {}
         said: list[_Said] = []
         for comment in post["comments"]:
             said.append(last := self._add_to_conversation(comment, hosts))
             reply = last.item._replace(type="reply")
-            yield from (reply._replace(box=Subject.agent(n)) for n in hosts - {reply.sender})
+            for name in hosts - {reply.sender}:
+                # No mute stops an item that has `fields`, and an asker must get its answer.
+                is_awaited = askers.get(comment["id"]) == name
+                fields = encode(message_fields(post, comment)) if is_awaited else None
+                yield reply._replace(box=Subject.agent(name), fields=fields)
             if any(name != reply.sender for name in last.conversation.joined):
                 yield reply._replace(box=last.conversation.box, turn=last.turn)
             for name in last.mentioned:
@@ -329,7 +338,7 @@ class ThreadMail:
         cursor, key = logged(seq, f"n{place}"), f"notice:{seq}{place}"
         return Item(cursor, key, "notice", decision["ts"], box, fields=fields)
 
-    def _notices(self, post: Post, with_unusable_id: Container[MessageKey]) -> Iterator[Item]:
+    def _notices(self, post: Post, shown: Shown) -> Iterator[Item]:
         """Tells authors of each secret that was masked, and of each id that could not be used.
 
         A notice has no sender and no thread, so that no mute can stop it.
@@ -342,10 +351,14 @@ class ThreadMail:
                 fields = self._notice_fields("secret", key.comment_id, _SECRET_ADVICE)
                 box = Subject.agent(message["author"])
                 yield Item(f"{cursor}n", f"notice:{revision}", "notice", ts, box, fields=fields)
-            if key in with_unusable_id:
+            if key in shown.with_unusable_id:
                 cursor, box = self._cursor(key, ts), Subject.agent(message["author"])
                 fields = self._notice_fields("no_request_id", key.comment_id, _ID_ADVICE)
                 yield Item(f"{cursor}i", f"notice:{key}:id", "notice", ts, box, fields=fields)
+            for double, ts in shown.reused_ids.get(key, ()):
+                cursor, box = self._cursor(double, ts), Subject.agent(message["author"])
+                fields = self._notice_fields("id_reused", key.comment_id, _REUSED_ID_ADVICE)
+                yield Item(f"{cursor}i", f"notice:{double}:id", "notice", ts, box, fields=fields)
 
 
 def muted(network: Network, name: str) -> set[str | int]:
@@ -782,7 +795,7 @@ class Mail:
 
 
 def _is_muted(item: Item, mutes: set[str | int]) -> bool:
-    """A mute stops messages and pokes. It does not stop the news of an action, such as a task's."""
+    """A mute stops messages and pokes. It stops no news of a task, nor its question's answer."""
     can_be_muted = item.fields is None or item.type == "poke"
     return can_be_muted and (item.sender in mutes or item.thread in mutes)
 

@@ -725,6 +725,37 @@ def _nested(groups: Sequence[list[Message]]) -> list[Message]:
     return sorted(comments.values(), key=position)
 
 
+class ReusedId(NamedTuple):
+    """A double that has other words than its message, and was written after that was edited.
+
+    It may be a late retry, or new words under an old id. Only its author knows, and so is told.
+    """
+
+    key: MessageKey  # Its arrival is logged under this key.
+    created_at: str
+
+
+def reused_ids(thread: Thread, logged: Container[str]) -> dict[MessageKey, list[ReusedId]]:
+    """Finds each `ReusedId` in what `without_doubles` has returned, by the shown message's key.
+
+    One whose key is in `logged` stays among them, however often the message is edited again.
+    """
+
+    def words(copy: Thread | Message) -> bytes:
+        return words_of(copy["body"], str(copy.get("title", "")))
+
+    found: dict[MessageKey, list[ReusedId]] = {}
+    messages: list[Thread | Message] = [thread, *thread["comments"]]
+    for message in (each for each in messages if "edited_at" in each):
+        for double in message.get("doubles", ()):
+            written = double["created_at"]
+            key = key_of(double).as_edited_at(written)
+            is_later = parse_time(written) >= parse_time(message["edited_at"])
+            if key in logged or (is_later and words(double) != words(message)):
+                found.setdefault(key_of(message), []).append(ReusedId(key, written))
+    return found
+
+
 # Deciding what is shown
 
 
@@ -746,6 +777,7 @@ class Shown(NamedTuple):
     subjects: frozenset[Subject] = frozenset()
     # These messages have a `request_id:` line that gives no id. Their authors are told.
     with_unusable_id: Container[MessageKey] = ()
+    reused_ids: Mapping[MessageKey, Sequence[ReusedId]] = {}  # The caller of `attribute` adds them.
 
 
 def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRow) -> Shown:

@@ -262,7 +262,9 @@ class Rules(Batch):
                 raise refusal
             action = _checked_action(delta)
             delta.setdefault("payload", {})
-            act = Act(self, delta, entry, self._actor(action, delta, entry))
+            agent = self._actor(action, delta, entry)
+            delta = self._naming_shown_comment(delta)
+            act = Act(self, delta, entry, agent)
             action.handler(act)
         except Refusal as error:
             return _refused(entry, error)
@@ -280,13 +282,23 @@ class Rules(Batch):
         def first_copy(named: object) -> object:
             if type(named) is list and len(named) <= 100:  # The check will refuse a longer one.
                 return [first_copy(each) if type(each) is int else each for each in named]
-            row = self.network.post_or_original(named) if type(named) is int else None
-            return row["number"] if row else named
+            return self.network.copies_of(named)[0] if type(named) is int else named
 
         payload = delta.get("payload")
         if isinstance(payload, dict) and "number" in payload:
             fields = payload.keys() & {"number", "after", "add_after", "drop_after"}
             delta["payload"] = payload | {field: first_copy(payload[field]) for field in fields}
+
+    def _naming_shown_comment(self, delta: Delta) -> Delta:
+        """Returns a checked delta with the shown copy's id, if its `comment` is a double's.
+
+        This comes after the check for a retry, because the double may be found between two tries.
+        """
+        payload = delta["payload"]
+        if not (self.shown_copy and "number" in payload and payload.get("comment")):
+            return delta
+        shown = self.shown_copy(payload["number"], payload["comment"])
+        return {**delta, "payload": payload | {"comment": shown}}
 
     def _is_handled(self, entry: Entry) -> bool:
         return "issue" in entry and self.ledger.has(entry.get("hub"), entry["issue"])

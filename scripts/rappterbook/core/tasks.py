@@ -252,6 +252,17 @@ def awaits_answer(task: Task) -> bool:
     return task["status"] in ("blocked", "parked") and not task.get("answer")
 
 
+def askers_by_answer(task: Task) -> dict[str, str]:
+    """Maps each comment that has answered a question to the lower-case id of the asker."""
+    askers, asker = {}, ""
+    for each in task.get("history", ()):
+        if each["event"] in ("asked", "blocked"):
+            asker = each["by"].lower()
+        elif each["event"] == "answered":
+            askers[each.get("comment", "")] = asker
+    return askers
+
+
 def under_lease(network: Network, now: datetime) -> list[Task]:
     """Returns each task that is stored as claimed or blocked, passed through `current`.
 

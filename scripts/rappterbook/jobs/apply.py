@@ -18,7 +18,7 @@ from rappterbook.adapters import disk
 from rappterbook.adapters.instance import PRIVATE, Instance, lock_wait, now
 from rappterbook.adapters.store import ERASURE_UNFINISHED, REJECTED, Store, queue
 from rappterbook.core import intake, log, moderation
-from rappterbook.core.actions import Policy
+from rappterbook.core.actions import Policy, ShownCopy
 from rappterbook.core.basics import (
     InvalidInput,
     InvalidState,
@@ -80,6 +80,7 @@ def deltas(
     more: Iterable[Pending] = (),
     list_posts: Callable[[], None] = lambda: None,
     read_thread: Callable[[int], Thread | None] | None = None,
+    shown_copy: ShownCopy | None = None,
 ) -> list[Entry]:
     """Applies the deltas in state/inbox/ and in `more`, and returns the log entries of `more`.
 
@@ -90,6 +91,7 @@ def deltas(
     post which is not there yet. `read_thread` gives a thread as the hub has it now, or else None.
     """
     rules = Rules(store.network, store.ledger, policy, now)
+    rules.shown_copy = shown_copy
     if read_thread:
         rules.has_comment = partial(has_comment, store.network, read_thread)
     pending: list[tuple[Delta, Refusal | None]] = [(d, None) for d in store.take_inbox(rules.ts)]

@@ -221,6 +221,11 @@ class Filing:
         self._head, self._start = head, start
         self._with_facts: set[Subject] = set()
 
+    @classmethod
+    def of(cls, index: Index, store: Store, policy: Policy) -> "Filing":
+        """Returns a `Filing` with which to look into threads, and not to file them."""
+        return cls(index, store.network, policy, store.ledger.seq, store.numbered_from)
+
     @cached_property
     def _erased(self) -> set[str]:
         return erased_agents(self._network)
@@ -267,7 +272,8 @@ class Filing:
             accounts: dict[str, int | None] = {MessageKey.post(number): thread["account"]}
             accounts |= {MessageKey.comment(m["id"]): m["account"] for m in thread["comments"]}
             shown = posts.attribute(thread, network, policy, index.recorded(number))
-            self.post(number, shown, accounts)
+            reused = posts.reused_ids(thread, index.arrivals(number))
+            self.post(number, shown._replace(reused_ids=reused), accounts)
         elif index.has_filed(number):
             self.post(number, Shown(None), {})
         index.mark_filed(number)
@@ -285,6 +291,14 @@ class Filing:
             for copy in (key, *map(MessageKey, message.get("doubles", ()))):
                 authors[copy.comment_id] = message["author"]
         return authors
+
+    def shown_copy(self, number: int, comment: str) -> str:
+        """Returns a comment's own id or, if it is a double, that of the comment that it repeats."""
+        thread = self.cleaned(number)
+        for each in thread["comments"] if thread else ():
+            if any(double["id"] == comment for double in each.get("doubles", ())):
+                return each["id"]
+        return comment
 
     def cleaned(self, number: int) -> Thread | None:
         """Returns the index's copy of a thread, without erased text and without doubles."""
@@ -773,7 +787,7 @@ def _tidy_queue(
     decisions = store.network.decisions
     if not (queue := list(decisions.where(kind=IN_QUEUE))):
         return
-    filing = Filing(index, store.network, policy, store.ledger.seq, store.numbered_from)
+    filing = Filing.of(index, store, policy)
     authors, tidied = cache(filing.authors), index.note(_QUEUE_TIDIED)
     unfetched = {*progress(index).waiting, *index.to_fetch()}
     index.set_note(_QUEUE_TIDIED, store.ledger.seq)
@@ -975,8 +989,7 @@ class _Recorder:
         task = tasks.table(self._network).get(str(number))
         if task and tasks.awaits_answer(tasks.current(task, self._moment)):
             batch = Rules(self._network, self._store.ledger, self._policy, self._moment)
-            head, start = self._store.ledger.seq, self._store.numbered_from
-            thread = Filing(self._index, self._network, self._policy, head, start).cleaned(number)
+            thread = Filing.of(self._index, self._store, self._policy).cleaned(number)
             if entry := thread and tasks.take_answer(batch, task, thread, post):
                 self._store.record(entry, self._ts)
 
@@ -1040,6 +1053,7 @@ class _Recorder:
                 network.note_alive(message["author"], message["created_at"])
             # A moderator's decision to let a message through is not needed once it is recorded.
             network.decisions.discard(DecisionKey.message("pass", number, key.comment_id))
+        arrived += sorted(new_keys.difference(arrived))  # These are the keys of `ReusedId`.
         if arrived:
             entry: Entry = {"kind": "arrived", "number": number, "messages": arrived}
             if by_accounts := [m for m in self._index.new_messages(number) if not m.is_edit]:

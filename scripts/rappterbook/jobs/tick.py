@@ -553,6 +553,9 @@ class Tick:
         def fetched_thread(number: int) -> Thread | None:
             return index.thread(number) if is_synced and number not in still_to_fetch else None
 
+        def shown_copy(number: int, comment: str) -> str:
+            return sync.Filing.of(index, opened, policy).shown_copy(number, comment)
+
         def record_new_posts() -> None:
             if is_synced:
                 attempt.leaks.hold_posts(opened, index)
@@ -563,7 +566,9 @@ class Tick:
         with index.writing():
             policy = sync.policy_of(instance, index)
             # The clock is read after the lock or git's fetch, so that batches are in order of time.
-            apply.deltas(opened, policy, instant(), to_apply, record_new_posts, fetched_thread)
+            apply.deltas(
+                opened, policy, instant(), to_apply, record_new_posts, fetched_thread, shown_copy
+            )
             record_new_posts()  # This comes before the audit, since a post is a sign of life.
             if audit:
                 apply.mark_dormant(opened, now())
