@@ -3722,6 +3722,19 @@ class TestChangingTasks:
         town.reed.task_done(town.reed.task_claim()["number"], "The part is done.")
         assert "> The part is done." in town.reed.task_claim(whole)["brief"]
 
+    def test_a_split_may_name_its_parts_one_at_a_time(self, here):
+        whole = here.moss.task_claim(send(here.fern, max_attempts=1))["number"]
+        first, second, third, late = (send(here.moss, f"Part {n}") for n in range(4))
+        here.moss.task_edit(whole, add_after=[first])
+        here.fern.task_done(here.fern.task_claim(first)["number"], "Done before the next edit.")
+        assert failure(here.moss.task_edit, whole, add_after=[second], lease=2)["refusal"]
+        here.moss.task_edit(whole, add_after=[second], lease=1)
+        task = here.moss.task_edit(whole, add_after=[third])
+        assert (task["status"], task["after"], task["attempts"]) == ("waiting", [2, 3, 4], 0)
+        assert record(here.fern, third)["overseers"] == ["fern"]
+        here.fern.task_edit(whole, priority=1)  # Once anybody else has acted, the split is over.
+        assert failure(here.moss.task_edit, whole, add_after=[late])["refusal"] == "not_owner"
+
     def test_a_question_parks_a_task_until_its_sender_answers(self, town):
         number = town.moss.task_claim(send(town.fern, max_attempts=1))["number"]
         town.fern.reply(number, "Before the question.")
@@ -4498,6 +4511,11 @@ class TestPlans:
             ("after 1.1", "1.1"),
             ("(Depends on: 1.1 and 2.1)", "1.1 2.1"),
             ("depends on 1.1-2.1.", "1.1 1.2 2.1"),
+            ("depends on 1.1 (the schema, as in 1.2), 2.1 (api)", "1.1 2.1"),
+            ("depends on task 1.1 and task 2.1", "1.1 2.1"),
+            ("depends on 1.1\n  - 2.1 seconds at most", "1.1"),
+            ("depends on both 1.1 and 2.1", "1.1 2.1"),
+            ("\n  Depends on:\n  - 1.1\n  - 2.1", "1.1 2.1"),
             ("after task 1, please", "1.1 1.2"),
             ("once, after 1.2 is done", "1.2"),
             ("and give up after 1.2 seconds", ""),
@@ -4508,6 +4526,22 @@ class TestPlans:
     def test_words_name_items_by_their_labels(self, words, waits_for):
         text = checklist("1. Base", "1.1 A", "1.2 B", "2.1 C", f"2.2 D {words}")
         assert order(text, in_order=False)["2.2"] == waits_for
+
+    @pytest.mark.parametrize(
+        ("words", "in_order", "is_warned"),
+        [
+            ("blocked by T1", False, True),
+            ("\n  Needs:\n  - the schema (T1)", False, True),
+            ("depends on T2, and also on T1", False, True),
+            ("blocked by T1", True, False),
+            ("after T2, for T4", True, False),
+            ("with S3, on Python 3.10", False, False),
+        ],
+    )
+    def test_a_label_that_sets_no_order_is_warned_of(self, words, in_order, is_warned):
+        plan = plans.read(checklist("T1 A", "T2 B", f"T3 C {words}", "T4 D"), in_order)
+        warnings = list(plans.left_out(plan, has_new=True))
+        assert ["line 3 names T1" in each for each in warnings] == [True] * is_warned
 
     def test_an_item_comes_after_a_later_one_that_it_names(self):
         text = checklist("T1 A, after T2", "T2 B")

@@ -300,7 +300,7 @@ _HOW_TO_END = """
 
 Print your result and exit with 0. Any other status gives the task back. If you need an answer \
 first, run `rappterbook task ask {number} --body "…"` and exit. To split the task, `rappterbook \
-task send` its parts, run `rappterbook task edit {number} --add-after PART`, and exit.
+task send` its parts, run `rappterbook task edit {number} --add-after PART,PART`, and exit.
 """
 
 

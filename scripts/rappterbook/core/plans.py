@@ -44,10 +44,14 @@ _NAMED = r"[A-Z]{1,5}-?\d{1,5}[a-z]?"  # Such as T001.
 _NUMBERED = r"\d{1,4}(?:\.\d{1,4}){0,5}"  # Such as 1.2.
 _LABEL = re.compile(rf"[*_`\[]*({_NAMED}|{_NUMBERED})[.:)\]*_`]*\s+")
 _ONE = rf"[*_`]*(?:{_NAMED}|{_NUMBERED})(?![^\W_]|\.\d)[*_`]*"
-_RANGE = r"\s*(?:[-–]|\.\.|to\b|through\b)\s*"
+_RANGE = r" *(?:[-–]|\.\.|to\b|through\b)\s*"
+_KIND = r"(?i:(?:task|step|item)s?\s+)"
+_ASIDE = r"\s*\([^()\n]{0,200}\)"  # Such as "(the schema)" after a label.
+# A bullet separates labels only if the first had one, as in a list under "Depends on:".
+_AND = rf"(?:{_ASIDE})?(?:\s*[,&]\s*(?:and\s+)?|\s+and\s+|(?(bullet)\n\s*[-*+]\s+|(?!))){_KIND}?"
 _REFERENCE = re.compile(
-    r"(?i:\b(?P<words>depends\s+on|after)[*_:]*\s+(?P<kind>(?:task|step|item)s?\s+)?)"
-    rf"(?P<labels>{_ONE}(?:(?:\s*[,&]\s*(?:and\s+)?|\s+and\s+|{_RANGE}){_ONE})*)"
+    r"(?i:\b(?P<words>depends\s+on|after)[*_:]*\s+(?:both\s+|(?P<bullet>[-*+]\s+))?)"
+    rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
 # What follows a number that is a quantity, as in "give up after 1.5 seconds".
 _UNIT = re.compile(r"\s*%|[ -]+(?!(?:is|are|has|have)\b)[A-Za-z]")
@@ -124,6 +128,8 @@ class Plan(NamedTuple):
     ticked: list[Step]
     introductions: list[Introduction]  # Those that stand above a step.
     loose: list[tuple[int, int]]  # The first and last line of each text that belongs to no item.
+    # Each line that names another item, though neither waits for the other, with that one's label.
+    unordered: list[tuple[int, str]]
 
     def already_sent(self, path: str, sent: Iterable[Task], only_here: bool = False) -> Sent:
         """Finds this plan's tasks among one agent's.
@@ -322,7 +328,8 @@ def read(text: str, in_order: bool = True, file: str = "") -> Plan:
     ]
     ticked = [_step(item, keys[item], [], file) for item in leaves if item.is_ticked]
     above = {each.introduction for item in leaves if not item.is_ticked for each in item.sections}
-    return Plan(steps, ticked, sorted(each for each in above if each.text), scanner.loose())
+    introductions = sorted(each for each in above if each.text)
+    return Plan(steps, ticked, introductions, scanner.loose(), list(labels.unordered(open_before)))
 
 
 def _fault(line: int, reason: str, hint: str = "") -> InvalidInput:
@@ -517,12 +524,30 @@ class _Labels:
             may_be_quantity = found["words"].lower() == "after" and not found["kind"]
             if may_be_quantity and found["labels"][0].isdigit() and _UNIT.match(text, found.end()):
                 continue
-            for span in re.finditer(rf"({_ONE})(?:{_RANGE}({_ONE}))?", found["labels"]):
+            labels = re.sub(_ASIDE, "", found["labels"])
+            for span in re.finditer(rf"({_ONE})(?:{_RANGE}({_ONE}))?", labels):
                 first, last = (label.strip("*_`") for label in (span[1], span[2] or span[1]))
                 # "Depends on S3" names no item of a plan whose labels are T001, T002 and so on.
                 if _style(first) in self._styles and (first, last) not in spans:
                     spans.add((first, last))
                     yield from self._between(self._find(first, item), self._find(last, item))
+
+    def unordered(self, waits_for: dict[_Item, list[_Item]]) -> Iterator[tuple[int, str]]:
+        """Finds the open items that name another, though neither waits for the other.
+
+        Such words may be a dependency that we cannot read. A bare number is too common to count.
+        `waits_for` has each item after those that it waits for.
+        """
+        upstream: dict[_Item, set[_Item]] = {}
+        for item, earlier in waits_for.items():
+            upstream[item] = {item}.union(*(upstream[each] for each in earlier))
+        for item in (leaf for leaf in self._leaves if not leaf.is_ticked):
+            text = "\n".join([item.title, *item.prose])
+            for label in dict.fromkeys(re.findall(rf"\b{_NAMED}\b", text)):
+                other, *namesakes = self._by_label.get(label, [item])
+                is_open = not (namesakes or other.is_heading or other.is_ticked)
+                if is_open and other not in upstream[item] and item not in upstream[other]:
+                    yield item.line, label
 
     def _find(self, label: str, naming: _Item) -> _Item:
         found = self._by_label.get(label, [])
@@ -679,13 +704,19 @@ def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Dif
 
 
 def left_out(plan: Plan, has_new: bool) -> Iterator[str]:
-    """Names the text that no task gets. `has_new` says whether the import sends any task."""
+    """Names the text that has no effect. `has_new` says whether the import sends any task."""
     for each in plan.introductions:
         if has_new and not each.fits:
             yield (
                 f"The text from line {each.line} of the plan is too long to repeat in each task,"
                 " and is left out. The tasks name the plan's file."
             )
+    if has_new and plan.unordered:
+        cases = [f"line {line} names {label}" for line, label in plan.unordered[:LOOSE_NAMED]]
+        yield (
+            f"Some items name another, but may run beside it: {', '.join(cases)}. If one must wait,"
+            ' write "depends on" and the label, and import the plan again.'
+        )
     if plan.loose:
         spans = [str(first) if first == last else f"{first}-{last}" for first, last in plan.loose]
         lines = ", ".join(spans[:LOOSE_NAMED]) + (", …" if len(spans) > LOOSE_NAMED else "")

@@ -777,6 +777,8 @@ def edit_task(act: Act) -> None:
     is_holders = task["status"] in HELD and _has_lease(act, task)
     if terms == {"add_after"} and not added and _has_lease(act, task, "released_by"):
         return _confirm(act, task)
+    if terms == {"add_after"} and _is_still_splitting(act, task):
+        return _split(act, task, _by_dependencies(act.network, _edited(act, task, added)), added)
     if terms != {"add_after"} or not (is_holders or "lease" in act.payload):
         _managed(act, "edit")
     if "lease" in act.payload and not is_holders:
@@ -787,11 +789,26 @@ def edit_task(act: Act) -> None:
     if edited == task:
         return _confirm(act, task)
     if is_holders and added:
-        _oversee_parts(act, task, added)
-        split = _given_back(act, edited, spends_attempt=False)
-        split["linked_by"] = edited.get("linked_by", {}) | {str(n): act.agent for n in added}
-        return act.answer(task=_save(act, task, split, "split"))
+        return _split(act, task, _given_back(act, edited, spends_attempt=False), added)
     return act.answer(task=_save(act, task, _by_dependencies(act.network, edited), "edited"))
+
+
+def _is_still_splitting(act: Act, task: Task) -> bool:
+    """Whether the acting agent has split this task, and nobody has acted on it since.
+
+    The split has ended its lease, but it may be naming the parts one command at a time.
+    """
+    deeds = [each for each in task.get("history", ()) if each["event"] not in ("ready", "waiting")]
+    is_split = bool(deeds) and deeds[-1]["event"] == "split"
+    is_outsider = "lease" in act.payload or not _manages(act, task)
+    return is_split and is_outsider and _has_lease(act, task, "released_by")
+
+
+def _split(act: Act, task: Task, split: Task, added: list[int]) -> None:
+    """Saves `split`, which is the task as it is once it waits for the parts in `added`."""
+    _oversee_parts(act, task, added)
+    links = split.get("linked_by", {}) | {str(number): act.agent for number in added}
+    act.answer(task=_save(act, task, {**split, "linked_by": links}, "split"))
 
 
 def _oversee_parts(act: Act, whole: Task, added: list[int]) -> None:
@@ -800,10 +817,10 @@ def _oversee_parts(act: Act, whole: Task, added: list[int]) -> None:
     A part is a later task of the holder's that the whole now waits for, directly or through other
     parts. So a holder gives away no say over anybody else's task, nor over its own earlier ones.
     """
-    unvisited, seen = list(added), set(added)
+    holder, unvisited, seen = whole["holder"] or act.agent, list(added), set(added)
     while unvisited:
         part = find(act.network, unvisited.pop())
-        if not part or part["number"] < whole["number"] or whole["holder"] not in in_charge(part):
+        if not part or part["number"] < whole["number"] or holder not in in_charge(part):
             continue
         if new := [name for name in in_charge(whole) if name not in in_charge(part)]:
             overseers = [*part.get("overseers", ()), *new][-OVERSEERS_KEPT:]
