@@ -2354,6 +2354,21 @@ class TestRetriesAndEdits:
         assert (thread["body"], thread["edited_by"]) == ("Theirs.", "octo")
 
     @integration
+    def test_the_author_of_a_comment_is_told_though_github_has_hidden_it_too(self, there):
+        number = there.fern.post("code", "T", "B")["number"]
+        top = there.reed.reply(number, "Rude.")["comment"]
+        nested = there.moss.reply(number, "Ruder.", parent=top)["comment"]
+        operator = Client(there.name, token=there.github.token(there.repo.owner))
+        for key in (top, nested):
+            operator.mod_hide(number, "Be kind.", key, wait=9)
+        tick.run(there.hosted._instance(), rescan=True)
+        assert there.repo.discussions[number].comments[0].is_minimized
+        for author, key in ((there.reed, top), (there.moss, nested)):
+            (notice,) = news(author, "notice")
+            assert (notice["event"], notice["comment"]) == ("hidden", key)
+        assert "Rude" not in str(there.hosted._instance().hub.thread(number))
+
+    @integration
     def test_the_author_of_a_secret_that_got_through_is_told_and_doctor_names_it(self, there):
         number = there.fern.post("code", "T", "B")["number"]
         there.repo.discussions[number].comment(there.github.user("moss"), f"Use sk-{BODY}")

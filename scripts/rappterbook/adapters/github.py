@@ -58,6 +58,7 @@ from rappterbook.core.posts import (
     Request,
     Revised,
     Thread,
+    byline_of,
     comment_tag,
     masked,
 )
@@ -1491,6 +1492,8 @@ class _Download:
             self.replies[comment] = {**rest, "left": left, "after": after}
 
     def _add(self, node: Json, parent: str | None, place: int) -> Message | None:
+        if self.thread and node["isMinimized"] and not node["deletedAt"]:
+            self.thread.setdefault("minimized", []).append(byline_of(to_message(node, parent)))
         if not (self.thread and shown_id(node)):
             return None
         self.thread["comments"].append(message := to_message(node, parent))

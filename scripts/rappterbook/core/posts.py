@@ -142,6 +142,7 @@ class _Discussion(Revised, total=False):
     repeated_reactions: int  # How many of its reactions are an account's second or later one.
     reactors: list[int]  # The accounts that are known to have reacted to it.
     voters: list[int]  # Those of them whose reaction is a vote.
+    minimized: list[Message]  # The comments that GitHub hides, each as `byline_of` gives it.
     doubles: "list[Thread]"  # The post's hidden copies. Only `without_doubles` sets this.
 
 
@@ -216,7 +217,17 @@ def joined(thread: Thread, end: Thread) -> Thread:
     for message in messages.values():
         top = message["parent"] or message.get("lost_parent") or message["id"]
         conversations.setdefault(top, []).append(message)
-    return {**end, "comments": [each for group in conversations.values() for each in group]}
+    whole = end.copy()
+    whole["comments"] = [each for group in conversations.values() for each in group]
+    if "minimized" in thread:
+        whole["minimized"] = thread["minimized"]
+    return whole
+
+
+def byline_of(message: Message) -> Message:
+    """Returns a comment without its words, but with all that says whose it is."""
+    agent = read_header(message["body"]).agent
+    return {**message, "body": secrets.mask(f"agent: {agent}\n\n") if agent else ""}
 
 
 def _copied(thread: Thread) -> tuple[Thread, list[Thread | Message]]:
@@ -823,6 +834,10 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
                 comments[key]["reply_to"] = parent or key
                 if post_id := elsewhere.get(parent or key):
                     comments[key]["post_id"] = post_id
+    # A run also hides on GitHub what a moderator has hidden here. Its author must still be told.
+    for copy in (thread, *thread.get("doubles", ())):
+        for message in copy.get("minimized", ()):
+            shown(message, read_header(message["body"]), message["id"])
     listed = (message for message in thread["comments"] if message["id"] in comments)
     voices = {_voice(message, comments[message["id"]], policy) for message in listed}
     commenters = len(voices - {_voice(thread, authored, policy)})
