@@ -2993,6 +2993,7 @@ class TestWhileGitHubLags:
         story = _DoubledStory(lagging, seed)
         story.task(), story.task()
         assert story.applied >= {"send_task", "claim_task", "ask_task"}
+        lagging.tick()  # This may hide a comment on GitHub too, which only a later run can see.
         tick.run(lagging._instance(), rescan=True)
         kept = story.site()
         lagging._instance().private_file("index.sqlite").unlink()
