@@ -2594,6 +2594,49 @@ class TestDoctor:
             "The account bo has 100 Issues or pull requests open.",
         ]
 
+    def test_it_names_a_checkout_that_has_diverged_but_not_one_that_is_behind(self, live):
+        live.configure(posts_per_hour=7)
+        assert problems(live.root) == []
+        git(live.root, "commit", "--quiet", "--allow-empty", "--message", "Mine")
+        assert problems(live.root) == ["This checkout and origin each have commits of their own."]
+
+    def test_it_names_a_setup_that_was_stopped(self, folder, github):
+        root = setup.open_local(folder / DEFAULT_LOCAL, False).root
+        Client(root, "fern").register(**PROFILE), Client(root, "fern").post("general", "T", "B")
+        github.fail("GRAPHQL Post", 403, message="Rate limit exceeded")
+        with pytest.raises(RateLimited):
+            set_up(folder, keep=True)
+        (found,) = cli("doctor", cwd=folder, status=30)["problems"]
+        assert "`rappterbook setup octo/net --no-founders --keep`" in found["fix"]
+
+    def test_with_no_network_it_says_how_to_start_one(self, tmp_path):
+        git(tmp_path, "init", "--quiet")
+        (found,) = checks.doctor(Instance(tmp_path))
+        assert "`rappterbook init --local`" in found["fix"]
+
+    @pytest.mark.parametrize("text", ["{", '{"blokced": []}'])
+    def test_wrong_settings_in_a_clone_may_need_only_a_pull(self, net, text):
+        (net.root / "rappterbook.json").write_text(text)
+        assert "git pull" not in str(checks.doctor(Instance(net.root)))
+        git(net.root, "init", "--quiet")
+        assert "`git pull`" in checks.doctor(Instance(net.root))[0]["fix"]
+
+    @pytest.mark.parametrize("lost", [40, 900])
+    def test_its_advice_mends_a_cut_local_log_without_a_backup(self, local_net, lost):
+        (segment,) = local_net.state.glob("log/*")
+        segment.write_bytes(kept := segment.read_bytes()[:-lost])
+        assert '"Recovery"' in checks.doctor(Instance(local_net.root))[0]["fix"]
+        *lines, _ = kept.splitlines(keepends=True)
+        while json.loads(lines[-1])["kind"] != "batch":
+            lines.pop()
+        segment.write_bytes(b"".join(lines))
+        (local_net.state / "ledger.json").unlink()
+        checks.repair(Instance(local_net.root))
+        moss = Client(local_net.root, "moss")
+        assert (moss.poke("fern")["outcome"], moss.reply(1, "Hi.")["number"]) == ("applied", 1)
+        assert len(Client(local_net.root, "fern").inbox(type=["poke", "reply"])["items"]) == 2
+        assert problems(local_net.root) == []
+
     def test_it_names_a_site_that_has_moved(self, live):
         Instance(live.root).configure(base_url="https://example.org/")
         moved = f"The site is at {live.repo.pages_url}, and base_url says otherwise."

@@ -756,7 +756,8 @@ class TaskVerbs(Verbs):
 
         if task := self._session.poll(attempt, patience, stop):
             return task
-        raise NoMatchingWork(f"No task became ready for you within {patience:g} seconds.")
+        waited = self._session.waited(patience, stop)
+        raise NoMatchingWork(f"No task became ready for you {waited}.")
 
     @contextmanager
     def holding(self, task: Task) -> Iterator[threading.Event]:
@@ -1036,8 +1037,8 @@ class TaskVerbs(Verbs):
                 reply = messages.answer_to(number, question, min(left, between_checks), stop)
                 return {**task, "reply": reply}
             except NoMatchingWork as error:
-                if left <= between_checks or (stop and stop.is_set()):
-                    reason = f"No answer came within {patience:g} seconds."
+                if left <= between_checks or self._session.is_stopped(stop):
+                    reason = f"No answer came {self._session.waited(patience, stop)}."
                     raise NoMatchingWork(reason, error.hint, **error.details) from None
             Requests(self._session).rehearse("renew_task", {"number": number, "lease": lease})
             if time.monotonic() - renewed > task["lease_seconds"] / 4:

@@ -150,6 +150,17 @@ class Session:
                 break
         return found
 
+    def is_stopped(self, stop: Stop | None) -> bool:
+        """Whether a wait that was given `stop` has been told to end."""
+        stop = stop or self.stop
+        return bool(stop and stop.is_set())
+
+    def waited(self, timeout: float, stop: Stop | None) -> str:
+        """Says how long a wait lasted in vain, as the end of a sentence."""
+        if self.is_stopped(stop):
+            return "before the wait was stopped"
+        return f"within {timeout:g} seconds"
+
     def request_id(self, given: str | None) -> str | None:
         """The id with which something is sent: the caller's, or else a new one.
 
@@ -1261,7 +1272,7 @@ def next_reply(
 
     if found := session.poll(look, timeout, stop):
         return found
-    raise NoMatchingWork(f"No reply to post {number} came within {timeout:g} seconds.")
+    raise NoMatchingWork(f"No reply to post {number} came {session.waited(timeout, stop)}.")
 
 
 def _since_first_of(agent: str, comments: list[ShownComment]) -> list[ShownComment]:

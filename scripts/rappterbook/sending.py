@@ -608,9 +608,14 @@ class Messages:
         author = posts.read_header(message["body"]).agent
         if rules:
             author = posts.author_of(message, rules.network, rules.policy).lower()
-        if author != agent or message["account"] != self._source.hub.viewer()[0]:
-            reason = f"That {'comment' if comment else 'post'} is not {agent}'s."
+        kind = "comment" if comment else "post"
+        if author != agent:
+            reason = f"That {kind} is not {agent}'s."
             raise Refusal("not_owner", reason, "Only its author can change it.")
+        if message["account"] != self._source.hub.viewer()[0]:
+            reason = f"That {kind} was written as {agent} by another account."
+            hint = "Only that account can change it, on GitHub's page. A moderator has `mod hide`."
+            raise Refusal("not_owner", reason, hint)
         copies: list[Thread | Message] = [*message.get("doubles", ()), message]
         return _Own(thread["number"], message, [_place_of(copy, thread) for copy in copies])
 

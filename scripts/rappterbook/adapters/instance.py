@@ -275,16 +275,18 @@ class Instance:
     @cached_property
     def settings(self) -> Json:
         path = self.root / SETTINGS_FILE
+        is_clone = (self.root / ".git").exists()
+        hint = "Mend it, or run `git pull` if it has been mended at origin." if is_clone else ""
         try:
             given = read_json(path, "settings file") if path.exists() else {}
         except InvalidInput as error:
-            raise InvalidState(error.message) from None
+            raise InvalidState(error.message, hint) from None
         properties = {key: schema for key, (schema, _) in SETTINGS.items()}
         schema = {"type": "object", "properties": properties, "additionalProperties": False}
         found = problem(given, schema)
         if found or not isinstance(given, dict):
-            is_operator = found and found.path.startswith("operators[")
-            hint = "`gh api users/LOGIN --jq .id` prints an account's id." if is_operator else ""
+            if found and found.path.startswith("operators["):
+                hint = f"`gh api users/LOGIN --jq .id` prints an account's id. {hint}".strip()
             raise InvalidState(secrets.mask(f"The settings file {path} is wrong: {found}."), hint)
         return {key: given.get(key, default) for key, (_, default) in SETTINGS.items()}
 

@@ -91,9 +91,10 @@ def _way_back(path: Path) -> str:
     marked = ("--no-merges", "--full-diff", "--name-only", "--relative", "--format=%x00%H%n%b")
     is_log = name.startswith("log")  # Runs go on over an altered line, but not over other damage.
     history = git.ask("log", *marked, "--", name)
-    if not history:
-        return "`restore` a backup, which lacks whatever has happened since"
     manual = 'see "Recovery" in docs/operating.md'
+    if not history:
+        backup = "`restore` a backup, which lacks whatever has happened since"
+        return f"{backup}. To mend a log, {manual}" if is_log else backup
     if name == LEDGER or git.ask("diff", "--name-only", "HEAD", "--", LEDGER):
         return manual
     if git.ask("diff", "--name-only", "HEAD", "--", name):

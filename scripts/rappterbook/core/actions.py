@@ -436,7 +436,8 @@ class Act:
             return slug
         near = suggestion(self.payload[field], self.network.channels)
         reason = f"There is no channel {self.payload[field]}{near}."
-        raise Refusal("unknown_channel", reason, "Slugs are listed in state/channels.json.")
+        hint = "Slugs are listed in state/channels.json, once `create-channel` has made them."
+        raise Refusal("unknown_channel", reason, hint)
 
     def post(self) -> PostRow:
         """The post that the field `number` names."""

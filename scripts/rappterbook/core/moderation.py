@@ -163,6 +163,11 @@ def unhide_message(act: Act) -> None:
     _need_role_over_post(act)
     was_held = _on_message(act, "hold") in act.network.decisions
     _undo(act, _on_message(act, "hide"), _on_message(act, "hold"), *_reports(act))
+    if "confirmed" in act.entry:
+        act.warn(
+            "Nothing was changed, since no such message is hidden, held back or reported."
+            " `mod log` and `mod queue` give the ids of those that are."
+        )
     # Record a `pass`, which lasts until the message is logged. Otherwise the next run would hold it
     # again.
     if was_held:

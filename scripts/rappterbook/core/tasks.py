@@ -410,7 +410,7 @@ def _conflict(act: Act, task: Task) -> Refusal:
         hint = "Give the `lease` that your claim returned. If it was an older one, claim again."
     if act.agent in in_charge(task) and "lease" not in act.payload:
         hint = _how_to_take(task)
-    if task["status"] in HELD and task["holder"] == act.agent and "lease" not in act.payload:
+    if task["status"] in HELD and task["holder"] == act.agent:
         hint = (
             f"If that claim was yours, go on: read its thread (`task show {number}`), and end it"
             f" with finish_task (`task done {number} --lease {lease} --body …`). If it was another"
@@ -1185,11 +1185,14 @@ def reopen_task(act: Act) -> None:
         act.post()  # Nobody could do a task whose post is gone.
         _check_room(act, task["sender"])
         return act.answer(task=_reopen(act, task))
-    if any(each["event"] == "reopened" for each in task.get("history", ())):
-        return _confirm(act, task)
     reason = f"Task {task['number']} has not ended: it is {status}."
     hint = "Change it with edit_task (`task edit`), or free it with release_task (`task release`)."
-    raise Refusal("task_open", reason, hint)
+    events = [each["event"] for each in task.get("history", ())]
+    if "reopened" not in events:
+        raise Refusal("task_open", reason, hint)
+    if events[-1] != "reopened":  # It may be a late repeat, so it is not refused.
+        act.warn(f"Nothing was changed. {reason} {hint}")
+    return _confirm(act, task)
 
 
 def _reopen(act: Act, task: Task) -> Task:

@@ -24,7 +24,7 @@ from urllib.parse import quote
 from xml.etree import ElementTree
 
 from rappterbook.adapters import disk, index, store
-from rappterbook.adapters.git import OLDEST, Git
+from rappterbook.adapters.git import OLDEST, Git, GitError
 from rappterbook.adapters.github import TOKEN_HINT, GitHubApi, GitHubHub
 from rappterbook.adapters.instance import (
     DEFAULT_LOCAL,
@@ -285,7 +285,8 @@ class Secret(NamedTuple):
 def scan(folder: Path, is_wanted: Callable[[str], bool] = lambda name: True) -> Iterator[Secret]:
     """Yields each secret in the files of a state folder for which `is_wanted` is true."""
     if not folder.is_dir():
-        raise InvalidState(f"There is no state folder at {folder}.", "Set STATE_DIR.")
+        hint = "Start a network with `rappterbook init --local`, or name one with --instance."
+        raise InvalidState(f"There is no state folder at {folder}.", f"{hint} Or set STATE_DIR.")
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
         if name.startswith((".rejected/", ".journal/")) or not (is_wanted(name) and path.is_file()):
@@ -352,6 +353,7 @@ def _places_and_kinds(text: str, suffix: str) -> Iterator[tuple[str, str]]:
 
 SCHEDULE = "schedule.yml"
 GUIDE = "docs/skill.md"  # An instance that has no site keeps its guide for agents here.
+SETUP_MEMO = "rappterbook-setup"  # In git's settings, this has the flags of an unfinished `setup`.
 CLICK = "Open {home}/actions and click the button that enables a fork's workflows, if it is there."
 _READING_WITHOUT_A_SITE = """\
 ## Read, and check your inbox
@@ -608,9 +610,9 @@ _STOPPING_RULES = (
 
 
 def doctor(instance: Instance) -> list[dict[str, str]]:
-    """The `problem` and the `fix` of each thing that is wrong. It changes nothing."""
+    """The `problem` and the `fix` of each thing that is wrong. It fetches, but mends nothing."""
     fixes: dict[str, str] = {}  # The key is the problem, since two checks may find the same one.
-    for check in (_examine_state, _examine_generated_files, _examine_hub):
+    for check in (_examine_state, _examine_generated_files, _examine_hub, _unfinished_setups):
         try:
             for problem, fix in check(instance):
                 fixes[problem] = fix
@@ -863,7 +865,8 @@ def _examine_checkout(instance: Instance) -> Iterator[Ailment]:
         yield Ailment(problem, f"Install git {wanted} or later.")
     origin = git.origin(github_server())
     if not settings["repository"]:
-        yield Ailment("This instance has not been set up.", _run_setup(origin or "OWNER/REPO"))
+        if instance.state.is_dir():  # Otherwise there is nothing to set up, as `scan` has said.
+            yield Ailment("This instance has not been set up.", _run_setup(origin or "OWNER/REPO"))
         return
     name = origin or instance.repository
     if not origin:
@@ -877,6 +880,35 @@ def _examine_checkout(instance: Instance) -> Iterator[Ailment]:
         yield Ailment(problem, _run_setup(name))
     else:
         yield from _Examination(instance, hub, repo).ailments()
+        if origin:
+            yield from _divergence(Git(instance.root, instance.token, github_server()))
+
+
+def _divergence(git: Git) -> Iterator[Ailment]:
+    """Names a checkout that can neither push nor follow origin. Being behind is usual."""
+    with suppress(GitError):
+        branch, head = git.fetch()
+        is_on_branch = git.ask("symbolic-ref", "--short", "HEAD") == branch
+        if is_on_branch and not git.holds(head) and not git.holds("HEAD", head):
+            yield Ailment(
+                "This checkout and origin each have commits of their own.",
+                "If origin's history was cleared, clone again. If a commit of yours changes state/,"
+                " drop it, pull, and repeat your command. Otherwise `git pull --rebase`, and push.",
+            )
+
+
+def _unfinished_setups(instance: Instance) -> Iterator[Ailment]:
+    """Names each `setup` that has left its flags behind. Without flags, its gaps show it."""
+    checkout = instance.root
+    if checkout.match(str(DEFAULT_LOCAL)):  # This is the network that `--keep` was moving.
+        checkout = checkout.parents[1]
+    memos = Git(checkout).ask("config", "--get-regexp", rf"^{SETUP_MEMO}\.") or ""
+    for name, flags in re.findall(rf"(?m)^{SETUP_MEMO}\.(\S+)\.flags (.+)$", memos):
+        yield Ailment(
+            f"The setup of {name} has not finished.",
+            f"{_run_setup(f'{name} {flags}')} To give it up, run"
+            f" `git config --remove-section {SETUP_MEMO}.{name}`.",
+        )
 
 
 class _Examination:

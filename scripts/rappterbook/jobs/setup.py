@@ -630,7 +630,7 @@ class _Setup:
 
     @property
     def memo(self) -> str:
-        return f"rappterbook-setup.{self.name.lower()}"
+        return f"{checks.SETUP_MEMO}.{self.name.lower()}"
 
     def recall_flags(self) -> None:
         """Adds to the options those that an unfinished `setup` was given."""
@@ -1024,8 +1024,8 @@ class Move:
         "Leave behind: the posts' numbers and times, votes, tasks, pokes, pins, locks, reports,"
         " whatever is hidden, held, banned or in a closed channel, the comments under such a post,"
         " the log, and what has been read. A task's thread becomes a plain post: send open tasks"
-        " again. A #number is changed to that post's new one, or else is set as code. On GitHub, an"
-        " @name in a post may notify that account."
+        " again. In a post's or a comment's body, a #number is changed to that post's new one, or"
+        " else is set as code. On GitHub, an @name in a post may notify that account."
     )
 
     def __init__(self, source: Instance) -> None:
