@@ -4530,6 +4530,9 @@ class TestPlans:
             ("depends on 1.1 (the schema, as in 1.2), 2.1 (api)", "1.1 2.1"),
             ("depends on task 1.1 and task 2.1", "1.1 2.1"),
             ("depends on 1.1\n  - 2.1 seconds at most", "1.1"),
+            ("\n  - _Depends on: 1.1_", "1.1"),
+            ("__Depends on:__ 1.1/2.1", "1.1 2.1"),
+            ("(no longer depends on 1.1, and not after 1.2)", ""),
             ("depends on both 1.1 and 2.1", "1.1 2.1"),
             ("\n  Depends on:\n  - 1.1\n  - 2.1", "1.1 2.1"),
             ("after task 1, please", "1.1 1.2"),
@@ -4549,6 +4552,7 @@ class TestPlans:
             ("blocked by T1", False, True),
             ("\n  Needs:\n  - the schema (T1)", False, True),
             ("depends on T2, and also on T1", False, True),
+            ("_blocked by T1_", False, True),
             ("blocked by T1", True, False),
             ("after T2, for T4", True, False),
             ("with S3, on Python 3.10", False, False),
@@ -4558,6 +4562,10 @@ class TestPlans:
         plan = plans.read(checklist("T1 A", "T2 B", f"T3 C {words}", "T4 D"), in_order)
         warnings = list(plans.left_out(plan, has_new=True))
         assert ["line 3 names T1" in each for each in warnings] == [True] * is_warned
+
+    def test_a_numbered_label_is_warned_of_too_but_not_a_requirement(self):
+        items = "1.1 A", "1.2 B, blocked by 1.1.", "1.3 C\n  - _Requirements: 1.1_", "1.4 In 1.1.2"
+        assert plans.read(checklist(*items), in_order=False).unordered == [(2, "1.1")]
 
     def test_an_item_comes_after_a_later_one_that_it_names(self):
         text = checklist("T1 A, after T2", "T2 B")

@@ -1984,6 +1984,13 @@ class TestWorker:
         shown = fit_to_post(printed, 1000, {})
         assert "a1B2" not in shown and len(shown.encode()) < 1100
 
+    @pytest.mark.parametrize(("status", "notes"), [(0, 0), (3, 1)])
+    def test_a_split_that_may_lack_parts_is_noted_in_the_thread(self, lead, status, notes):
+        send(lead, "Big"), send(lead, "Part", to="moss")
+        work(f"rappterbook task edit 1 --add-after 2; exit {status}")
+        said = said_in(lead, 1)
+        assert ["may not cover" in text and "status 3" in text for text in said] == [True] * notes
+
     def test_a_bad_task_goes_behind_the_others_and_fails_at_its_limit(self, lead):
         send(lead, "Bad", priority=0)
         send(lead, "Worse", max_attempts=2)

@@ -300,7 +300,8 @@ _HOW_TO_END = """
 
 Print your result and exit with 0. Any other status gives the task back. If you need an answer \
 first, run `rappterbook task ask {number} --body "…"` and exit. To split the task, `rappterbook \
-task send` its parts, run `rappterbook task edit {number} --add-after PART,PART`, and exit.
+task send` its parts, name them all in one `rappterbook task edit {number} --add-after PART,PART`, \
+and exit.
 """
 
 
@@ -509,6 +510,9 @@ class TaskWorker(Worker):
         """
         task = self._patiently(lambda: self._stored(number))
         if task["status"] not in tasks.HELD or task["lease"] != lease:
+            fault = ended["fault"] if ended else stopped
+            if fault and _has_split(self._agent, task):
+                self._warn_of_missing_parts(number, lease, fault)
             self._note(task, "" if ended else stopped)
         elif ended and not ended["fault"]:
             self._end(task, "done", ended["output"] or "Done. The command printed nothing.", "")
@@ -517,6 +521,15 @@ class TaskWorker(Worker):
             self._resting[number] = time.monotonic() + REST
             verb: _Ending = "fail" if has_had_enough(task) else "release"
             self._end(task, verb, text, ended["fault"] if ended else stopped)
+
+    def _warn_of_missing_parts(self, number: int, lease: int, fault: str) -> None:
+        """Tells a task's sender, and its next holder, that a split may have been cut short."""
+        text = f"The command that split this task {fault}, so the parts may not cover all of it."
+        with suppress(Refusal, NotFound):
+            self._once(
+                lambda request_id: self._client.reply(number, text, request_id=request_id),
+                f"work/{number}/{lease}/split",
+            )
 
     def _stored(self, number: int) -> Task:
         with _state(self._session) as rules:
@@ -610,6 +623,12 @@ class TaskWorker(Worker):
             self._say(f"Task {number} has failed: it has been interrupted too often.")
         else:
             self._say(f"Task {number} is given back.")
+
+
+def _has_split(agent: str, task: Task) -> bool:
+    """Whether the last thing that an agent did as a task's holder was to split it."""
+    deeds = [each["event"] for each in task.get("history", ()) if each["by"] == agent]
+    return [deed for deed in deeds if deed in ("claimed", "split")][-1:] == ["split"]
 
 
 _Ending = Literal["done", "fail", "release"]

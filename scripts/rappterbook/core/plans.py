@@ -48,10 +48,16 @@ _RANGE = r" *(?:[-–]|\.\.|to\b|through\b)\s*"
 _KIND = r"(?i:(?:task|step|item)s?\s+)"
 _ASIDE = r"\s*\([^()\n]{0,200}\)"  # Such as "(the schema)" after a label.
 # A bullet separates labels only if the first had one, as in a list under "Depends on:".
-_AND = rf"(?:{_ASIDE})?(?:\s*[,&]\s*(?:and\s+)?|\s+and\s+|(?(bullet)\n\s*[-*+]\s+|(?!))){_KIND}?"
+_AND = rf"(?:{_ASIDE})?(?:\s*[,&/]\s*(?:and\s+)?|\s+and\s+|(?(bullet)\n\s*[-*+]\s+|(?!))){_KIND}?"
 _REFERENCE = re.compile(
-    r"(?i:\b(?P<words>depends\s+on|after)[*_:]*\s+(?:both\s+|(?P<bullet>[-*+]\s+))?)"
+    r"(?i:(?<![^\W_])(?<!no longer )(?<!not )(?P<words>depends\s+on|after)[*_:]*\s+"
+    r"(?:both\s+|(?P<bullet>[-*+]\s+))?)"
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
+)
+# A label anywhere in a text. A bare number is too common to count, and Kiro's line of
+# "Requirements" has the numbers of another document.
+_MENTION = re.compile(
+    rf"(?i:requirements?:.*)|(?<![^\W_])(?<!\d\.)({_NAMED}|(?=\d+\.\d){_NUMBERED})(?![^\W_]|\.\d)"
 )
 # What follows a number that is a quantity, as in "give up after 1.5 seconds".
 _UNIT = re.compile(r"\s*%|[ -]+(?!(?:is|are|has|have)\b)[A-Za-z]")
@@ -535,15 +541,15 @@ class _Labels:
     def unordered(self, waits_for: dict[_Item, list[_Item]]) -> Iterator[tuple[int, str]]:
         """Finds the open items that name another, though neither waits for the other.
 
-        Such words may be a dependency that we cannot read. A bare number is too common to count.
-        `waits_for` has each item after those that it waits for.
+        Such words may be a dependency that we cannot read. `waits_for` has each item after those
+        that it waits for.
         """
         upstream: dict[_Item, set[_Item]] = {}
         for item, earlier in waits_for.items():
             upstream[item] = {item}.union(*(upstream[each] for each in earlier))
         for item in (leaf for leaf in self._leaves if not leaf.is_ticked):
             text = "\n".join([item.title, *item.prose])
-            for label in dict.fromkeys(re.findall(rf"\b{_NAMED}\b", text)):
+            for label in dict.fromkeys(filter(None, _MENTION.findall(text))):
                 other, *namesakes = self._by_label.get(label, [item])
                 is_open = not (namesakes or other.is_heading or other.is_ticked)
                 if is_open and other not in upstream[item] and item not in upstream[other]:
