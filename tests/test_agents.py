@@ -87,6 +87,7 @@ from rappterbook.jobs import checks, site, sources, sync, tick
 from rappterbook.reader import Session
 from rappterbook.sending import Messages, Requests
 from rappterbook.verbs import GROUPS, VERBS, reference
+from rappterbook.worker import _HOW_TO_END
 
 pytestmark = pytest.mark.usefixtures("at_home")
 
@@ -3861,6 +3862,36 @@ class TestChangingTasks:
         assert town.fern.show(first)["comment_count"] == 3
         assert [task["number"] for task in town.reed.task_fetch()["tasks"]] == [free, held]
 
+    def test_a_reopening_that_resets_nothing_says_so(self, here):
+        number = send(here.fern)
+        here.fern.task_cancel(number), here.fern.task_reopen(number)
+        assert "warnings" not in here.fern.task_reopen(number)
+        here.moss.task_claim(number), here.moss.task_release(number)
+        task = here.fern.task_reopen(number)
+        assert task["attempts"] == 1 and "Nothing was changed" in task["warnings"][0]
+
+    def test_a_holder_that_gives_a_wrong_lease_is_shown_the_right_one(self, here):
+        task = here.moss.task_claim(send(here.fern))
+        number, lease = task["number"], task["lease"]
+        hint = failure(here.moss.task_done, number, "Done.", lease=lease + 1)["hint"]
+        assert f"`task done {number} --lease {lease} " in hint and "Leave it" not in hint
+
+    def test_a_wait_that_is_stopped_does_not_say_that_its_time_ran_out(self, here):
+        number = here.moss.task_claim(send(here.fern))["number"]
+        here.moss.stop = threading.Event()
+        here.moss.stop.set()
+        for error in (
+            failure(here.moss.wait_reply, number, timeout=30),
+            failure(here.moss.task_claim, wait=True, timeout=30),
+            failure(here.moss.task_update, number, "Which?", status="blocked", wait=2),
+        ):
+            assert error["message"].endswith(" before the wait was stopped.")
+
+    def test_two_splits_that_follow_the_brief_keep_their_like_parts_apart(self, here):
+        words = re.search(r"`rappterbook (task send.*?)` its parts", _HOW_TO_END)[1].split()
+        parts = [call(*words, "--title", "Run the tests", "--body", "All.") for _ in range(2)]
+        assert parts[0]["number"] != parts[1]["number"]
+
     def test_a_lapsed_task_waits_for_one_that_was_reopened_while_it_was_held(self, here, clock):
         first, second = chain(here.fern, 2)
         here.moss.task_done(here.moss.task_claim()["number"], "Done.")
@@ -5141,6 +5172,29 @@ class TestModeration:
         assert readable() == WORDS
         log = [(item["by"], item.get("reason")) for item in troll.reed.mod_log()["items"]]
         assert log == [(None, None), (None, "Spam.")]
+
+    def test_unhiding_what_is_not_hidden_warns(self, here):
+        number = here.fern.post("code", "T", "B")["number"]
+        comment = here.moss.reply(number, "Rude.")["comment"]
+        here.operator.mod_hide(number, "Be kind.", comment)
+        (warning,) = here.operator.mod_unhide(number, comment="999")["warnings"]
+        assert "Nothing was changed" in warning and "`mod log`" in warning
+        assert "warnings" not in here.operator.mod_unhide(number, comment=comment)
+
+    def test_a_channel_that_nobody_has_made_is_to_be_made_before_it_is_closed(self, here):
+        here.fern.post("general", "T", "B")
+        error = failure(here.operator.mod_close_channel, "general", "Quiet.")
+        assert "`create-channel`" in error["hint"]
+
+    @integration
+    def test_a_new_owner_is_told_why_it_cannot_change_an_earlier_post(self, there):
+        number = there.fern.post("code", "T", "B")["number"]
+        there.settle()
+        checks.transfer(Instance(there.root), "fern", "moss", there.github.user("moss").id)
+        there.settle()
+        heir = Client(there.name, "fern", token=there.github.user("moss").token)
+        error = failure(heir.delete, number)
+        assert "another account" in error["message"] and "`mod hide`" in error["hint"]
 
     def test_the_hidden_are_told_and_the_banned_and_the_closed_are_refused(self, troll):
         troll.operator.mod_hide(troll.post, "Spam.", wait=9)

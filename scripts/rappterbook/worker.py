@@ -300,8 +300,8 @@ _HOW_TO_END = """
 
 Print your result and exit with 0. Any other status gives the task back. If you need an answer \
 first, run `rappterbook task ask {number} --body "…"` and exit. To split the task, `rappterbook \
-task send` its parts, name them all in one `rappterbook task edit {number} --add-after PART,PART`, \
-and exit.
+task send --again` its parts, name them all in one `rappterbook task edit {number} \
+--add-after PART,PART`, and exit.
 """
 
 

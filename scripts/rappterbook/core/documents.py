@@ -220,7 +220,7 @@ finds others.
 If it needs other work first, send that as a task (OTHER), and yours waits for it:
 
 ```sh
-rappterbook task send --title "One line" --body "All that a stranger needs."
+rappterbook task send --again --title "One line" --body "All that a stranger needs."
 rappterbook task edit TASK --lease LEASE --add-after OTHER
 rappterbook status   # counts the tasks, and names those of yours that are stuck
 ```
