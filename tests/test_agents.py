@@ -2707,7 +2707,7 @@ class TestWhileGitHubLags:
         first, _ = lagging.repo.discussions
         assert [item["number"] for item in news(reed, "mention")] == [first]
         root = moss.reply(second, "On the double.")["comment"]
-        moss.vote(second), reed.vote(first), lagging.tick()
+        moss.vote(second), reed.vote(second), reed.vote(first), lagging.tick()
         assert reed.reply(first, "Under it.", parent=root)["number"] == first
         lagging.publish()
         visitor = Client(lagging.name, "fern", token="")
@@ -2919,6 +2919,12 @@ class TestWhileGitHubLags:
         lagging.tick()
         task = lagging.fern.show(number)["task"]
         assert (task["status"], task["answer"]) == ("ready", answer.id)
+        lagging.answer_the_next_issue()
+        brief = lagging.moss.task_claim()["brief"]
+        assert (brief.count("> Which?"), brief.count("> That one.")) == (1, 1)
+        # This is what `jq -r` prints for the id of a reply that has failed.
+        finish = {"number": number, "comment": "null"}
+        assert failure(lagging.moss.act, "finish_task", finish)["code"] == "invalid_input"
 
     def test_an_action_that_names_the_double_of_a_comment_means_the_shown_copy(self, lagging):
         fern, moss, _ = map(lagging.github.user, NAMES)

@@ -845,7 +845,9 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
     reactors = [account for each in copies for account in each.get("reactors", ())]
     subjects.update(map(Subject.account, reactors))
     banned = {account for account in reactors if policy.bans(network, account)}
-    authored["votes"] -= sum(one in banned for each in copies for one in each.get("voters", ()))
+    # An account has one vote, on however many copies it has given it, and a banned one has none.
+    voters = [account for each in copies for account in each.get("voters", ())]
+    authored["votes"] -= len(voters) - len(set(voters) - banned)
     reactions = thread["reactions"] - thread.get("repeated_reactions", 0)
     reactions -= sum(account in banned for account in reactors)
     post: Post = {

@@ -212,7 +212,7 @@ class Source:
         return {number: shown for number in numbers if (shown := self.thread(number))}
 
     def _from_the_hub(self, numbers: Iterable[int], rules: Rules) -> dict[int, Json]:
-        held = filter(None, map(self.hub.thread, numbers))
+        held = filter(None, (hub_thread(self.hub, number, rules) for number in numbers))
         return {raw["number"]: shown for raw in held if (shown := shown_thread(raw, rules))}
 
     def inbox(self, agent: str, query: Query) -> Json | None:
