@@ -3419,10 +3419,15 @@ class TestTasks:
         assert (call("verify")["head"], len(Instance(here.root).hub.newest())) == (head, 1)
 
     @integration
-    def test_a_task_whose_discussion_is_deleted_is_cancelled(self, there):
+    @pytest.mark.parametrize("index_is", ["current", "older than the task", "lost"])
+    def test_a_task_whose_discussion_is_deleted_is_cancelled(self, there, index_is):
+        there.fern.post("code", "Earlier", "B"), there.settle()
+        older = (index := there.hosted._instance().private_file("index.sqlite")).read_bytes()
         first = there.moss.task_claim(there.fern.task_send("A", "B")["number"])["number"]
         second = there.fern.task_send("B", "B", after=[first])["number"]
         there.repo.discussions[first].delete()
+        if index_is != "current":
+            index.unlink() if index_is == "lost" else index.write_bytes(older)
         there.settle()
         assert there.fern.show(second)["task"]["stalled_by"] == [first]
         assert said(news(there.moss, "task")) == [("task", "cancelled")]

@@ -475,7 +475,8 @@ class Index:
             (digest, number),
         )
         # An unchanged thread keeps its stored text, from which erased words may have been removed.
-        if changed.rowcount:
+        # One that was deleted before this index could fetch it must be known as deleted too.
+        if changed.rowcount or (thread is None and not self.is_deleted(number)):
             self.replace_text(number, thread)
             self._note_id(number, thread)
 
@@ -514,7 +515,7 @@ class Index:
         return thread
 
     def is_deleted(self, number: int) -> bool:
-        """Says whether this thread was once fetched, and the hub has since reported it deleted."""
+        """Says whether the hub has reported this thread deleted."""
         return self._text(number) == encode(None)
 
     def threads(self) -> Iterator[Thread]:
