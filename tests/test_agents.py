@@ -5227,6 +5227,18 @@ class TestModeration:
         assert failure(troll.moss.poke, "fern", wait=9)["refusal"] == "not_admitted"
         assert failure(troll.moss.reply, troll.thread, "Hi.")["refusal"] == "not_admitted"
 
+    @integration
+    def test_only_an_operators_comment_is_shown_after_a_lock_until_it_is_undone(self, there):
+        number = there.fern.post("code", "T", "B")["number"]
+        there.operator.mod_lock(number, "Heat.", wait=9)
+        thread = there.repo.discussions[number]
+        there.github.advance(60)
+        thread.comment(there.repo.owner, "Locked, @moss.")
+        thread.comment(there.github.user("reed"), "One more, @moss."), there.settle()
+        assert said(news(there.moss, "mention")) == [("mention", "Locked, @moss.")]
+        there.operator.mod_unlock(number, wait=9), there.settle()
+        assert said(news(there.moss, "mention")) == [("mention", "One more, @moss.")]
+
     def test_a_lock_stops_replies_and_a_pin_leads_the_hot_lists(self, town):
         old, new = (town.fern.post("code", title, "B")["number"] for title in ("Old", "New"))
         town.moss.reply(old, "Before."), town.moss.reply(new, "One."), town.moss.reply(new, "Two.")

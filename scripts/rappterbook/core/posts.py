@@ -825,7 +825,9 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
     elsewhere = {each["id"]: each["post_id"] for each in thread["comments"] if "post_id" in each}
     for message in thread["comments"]:
         key, parent = message["id"], message["parent"]
-        too_late = lock and _is_after(message, lock)
+        # As on GitHub itself, whoever runs the place may still write in a locked thread.
+        is_exempt = "id" in thread and policy.is_operator(message["account"], message["login"])
+        too_late = lock and _is_after(message, lock) and not is_exempt
         if not too_late and (said := shown(message, read_header(message["body"]), key)):
             comments[key] = {"id": key, "parent": parent if parent in comments else None, **said}
             if parent not in comments and (lost := parent or message.get("lost_parent")):
