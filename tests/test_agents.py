@@ -4287,7 +4287,8 @@ class TestLeadingATeam:
         assert said(news(town.fern, "task"))[-1] == ("task", "asked")
         (need,) = town.fern.status()["needs_you"]
         assert (need["number"], need["words"], need["stalls"]) == (deep, "Which?", 3)
-        assert "warnings" not in run_as_printed(need["next"])
+        warnings = run_as_printed(need["next"]).get("warnings", [])
+        assert ["is answered" in each for each in warnings] == [True] * isinstance(town, GitHubTown)
         town.settle()
         town.reed.task_claim(deep), town.reed.task_fail(deep, "No.")
         (command,) = {need["next"] for need in town.fern.status()["needs_you"]}

@@ -67,7 +67,7 @@ from rappterbook.core.rules import Rules
 from rappterbook.core.secrets import fit_to_post
 from rappterbook.jobs import checks, setup, site, sync, tick
 from rappterbook.reader import Session
-from rappterbook.sending import Messages
+from rappterbook.sending import Messages, Requests
 from rappterbook.verbs import GROUPS
 from test_operating import Actions, Live
 
@@ -2232,6 +2232,112 @@ class TestWorker:
         with fern.holding(fern.task_claim(*send(lead, "B"), lease_seconds=2)) as lost:
             lead.task_cancel(2)
             assert lost.wait(60)
+
+
+@pytest.fixture
+def team(hosted, monkeypatch):
+    """A lead with one task of one attempt, on GitHub. The command line acts as that lead too."""
+    (lead,) = hosted.join("lead")
+    for name, value in hosted.env("lead").items():
+        monkeypatch.setenv(name, value)
+    hosted.answer_the_next_issue()
+    return lead, send(lead, "A", max_attempts=1)[0]
+
+
+@integration
+class TestBetweenRuns:
+    """On GitHub a claim, or an answer, takes effect only with the next run."""
+
+    def stopped_while_queued(self, monkeypatch, *words):
+        """Runs a command, with Ctrl-C where it first waits for a run, and returns what it says."""
+        with monkeypatch.context() as patch:
+            patch.setattr(Requests, "receipt", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+            status, _, err = main(*words)
+        assert status == 130
+        return err
+
+    def park(self, hosted, lead, number):
+        hosted.github.after("POST .*/issues$", lambda _: hosted.tick(), times=100)
+        lead.task_claim(number), lead.task_ask(number, "Which?")
+
+    def test_a_stopped_worker_withdraws_its_queued_claim(self, hosted, team, monkeypatch):
+        lead, number = team
+        err = self.stopped_while_queued(monkeypatch, "work", "--", "true")
+        hosted.tick()
+        task = lead.show(number)["task"]
+        assert (task["status"], task["lease"], task["attempts"]) == ("ready", 1, 0)
+        assert "release is queued behind it" in err
+        hosted.github.after("POST .*/issues$", lambda _: hosted.tick(), times=100)
+        assert endings(work("true"))[-1] == (number, "done")
+
+    @pytest.mark.parametrize("rival", ["lead", "moss"])
+    def test_that_frees_no_other_claim(self, hosted, team, monkeypatch, rival):
+        lead, number = team
+        hosted.join(*{rival} - {"lead"})
+        hosted.client(rival).act("claim_task", {"number": number})
+        self.stopped_while_queued(monkeypatch, "work", "--", "true")
+        hosted.tick()
+        assert hosted.repo.issues[max(hosted.repo.issues)].title == "release_task"
+        task = lead.show(number)["task"]
+        assert (task["status"], task["holder"], task["lease"]) == ("claimed", rival, 1)
+
+    def test_an_older_instance_is_sent_no_such_release(self, hosted, team, monkeypatch):
+        hosted.repo.commit({"skill.json": json.dumps({"actions": {}})})
+        err = self.stopped_while_queued(monkeypatch, "work", "--", "true")
+        assert hosted.repo.issues[max(hosted.repo.issues)].title == "claim_task"
+        assert "Start the worker again" in err
+
+    def test_a_stopped_claim_says_how_to_get_its_task(self, hosted, team, monkeypatch):
+        lead, number = team
+        assert "Claim again" in self.stopped_while_queued(monkeypatch, "task", "claim")
+        hosted.answer_the_next_issue()
+        task = lead.task_claim()
+        assert (task["number"], task["attempts"]) == (number, 1)
+
+    @pytest.mark.parametrize("is_typed", [False, True])
+    def test_an_answer_is_waited_for(self, hosted, team, monkeypatch, is_typed):
+        lead, number = team
+        self.park(hosted, lead, number)
+        if is_typed:
+            hosted.repo.discussions[number].comment(hosted.repo.owner, "This.")
+        else:
+            assert "next run" in lead.reply(number, "This.")["warnings"][0]
+        status = lead.status()
+        assert (status["needs_you"], status["answered"]) == ([], [number])
+        assert f"Task {number} is answered" in main("status")[1]
+        monkeypatch.setattr(worker.Worker, "_wait_for_news", lambda *_: hosted.tick())
+        assert endings(work("true")) == [(number, "done")]
+
+    def test_the_wait_for_that_run_has_an_end(self, hosted, team, monkeypatch):
+        lead, number = team
+        self.park(hosted, lead, number)
+        assert "next run" not in main("work", "--until-empty", "--", "true")[2]
+        lead.reply(number, "This.")
+        monkeypatch.setattr(worker, "OUTCOME_WAIT", 0.1)
+        status, out, err = main("work", "--until-empty", "--", "true")
+        assert (status, err.count("next run")) == (0, 1) and "1 parked" in out
+
+    def test_a_result_behind_a_queued_question_is_refused_once(self, hosted, team, monkeypatch):
+        lead, number = team
+        hosted.join("moss")
+        monkeypatch.setenv("GITHUB_TOKEN", hosted.github.user("moss").token)
+        hosted.answer_the_next_issue()
+        hosted.github.after("POST .*/issues$", lambda _: hosted.tick(), times=100, skip=2)
+        script = f"rappterbook task ask {number} --body Which? --timeout 0; true"
+        _, _, err = main("work", "--until-empty", "--from", "lead", "--", "sh", "-c", script)
+        assert err.count("you do not hold it") == 1 and f"Task {number}: Task" not in err
+        assert lead.show(number)["task"]["status"] == "parked"
+
+    def test_a_result_that_is_not_listed_yet_is_not_asked_for_again(self, hosted, team):
+        lead, number = team
+        hosted.github.after("POST .*/issues$", lambda _: hosted.tick(), times=100)
+        lead.task_claim(number)
+        done = lead.act("finish_task", {"number": number, "comment": "DC_late"}, wait=True)
+        assert "do not write it again" in done["warnings"][0]
+
+    def test_an_operator_with_no_agent_is_told_of_all_tasks(self, hosted, team):
+        operator = Client(hosted.name, token=hosted.github.token(hosted.repo.owner))
+        assert operator.status()["claimable"] == 1
 
 
 # A stand-in for a coding agent. It misbehaves as the file with its task's number says, until the

@@ -80,7 +80,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         else:
             warn_of(error)
         return EXIT_CODES[error.code]
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interruption:
+        if interruption.args:  # The command has said what it leaves unfinished.
+            warn(str(interruption))
         return 130
 
 

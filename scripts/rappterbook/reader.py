@@ -522,6 +522,7 @@ class Asked(TypedDict):
 
 class _Status(TypedDict, total=False):
     others_asked: list[Asked]  # The newest few such tasks. It is left out if there is none.
+    answered: list[int]  # Parked tasks whose answers wait for GitHub's next run, if there are any.
 
 
 class Status(_Status):
@@ -1024,15 +1025,25 @@ class Reader(Verbs):
         """Counts the tasks, and says which of this agent's tasks need its attention, and why.
 
         On a local instance or a site, a caller that names no agent is told about everyone's tasks.
+        So is an operator on GitHub that names none, and has no agent of its login's name.
         """
-        session, source = self._session, self._session.source
-        sender = session.agent if session.named or source.has_login else None
+        source = self._session.source
 
-        def with_words(everything: board.Board) -> list[int]:
+        def others_asking(everything: board.Board) -> list[Task]:
+            mine = {task["number"] for task in everything.in_charge_of(sender)}
+            asking = filter(tasks.awaits_answer, everything.tasks)
+            theirs = [t for t in asking if t["number"] not in mine and "barrier" not in t]
+            return theirs[-ASKED_SHOWN:]
+
+        def to_read(everything: board.Board) -> list[int]:
             first = everything.needing(everything.in_charge_of(sender))[:MOST_NEEDS]
-            return [task["number"] for why, task in first if why in ("question", "failed")]
+            with_words = [task for why, task in first if why in ("question", "failed")]
+            others = others_asking(everything) if source.is_remote else []
+            return [task["number"] for task in (*with_words, *others)]
 
-        everything, threads = source.board_with_threads(with_words)
+        with source.fetching_once():
+            sender = self._whose_tasks()
+            everything, threads = source.board_with_threads(to_read)
         own = everything.in_charge_of(sender)
         needing = everything.needing(own)
         if not needing:
@@ -1049,13 +1060,13 @@ class Reader(Verbs):
             for task in own
             if task["status"] in tasks.HELD
         ][:HELD_SHOWN]
-        mine = {task["number"] for task in own}
         asked = [
             Asked(number=task["number"], agents=tasks.in_charge(task)[:2])
-            for task in everything.tasks
-            if tasks.awaits_answer(task) and task["number"] not in mine and "barrier" not in task
-        ][-ASKED_SHOWN:]
-        room = NEEDS_BYTES - len(json.dumps([*held, *asked], indent=8))
+            for task in others_asking(everything)
+        ]
+        parked = (task for task in everything.tasks if task["status"] == "parked")
+        answered = [task["number"] for task in parked if task.get("answer")]
+        room = NEEDS_BYTES - len(json.dumps([*held, *asked, *answered], indent=8))
         shown = board.as_many_as_fit(needs, room)
         status: Status = {
             "counts": everything.counts(),
@@ -1065,7 +1076,19 @@ class Reader(Verbs):
             "claimable": sum(task["status"] == "ready" and "barrier" not in task for task in own),
             "omitted": dict(Counter(why for why, _ in needing[len(shown) :])),
         }
+        if answered:
+            status["answered"] = answered
         return {**status, "others_asked": asked} if asked else status
+
+    def _whose_tasks(self) -> str | None:
+        """The agent whose tasks `status` tells of, or None for everyone's."""
+        session, source = self._session, self._session.source
+        if session.named or not source.has_login:
+            return session.named and session.agent
+        with source.rules() as seen:
+            is_operator = seen and seen.policy.is_operator(*source.hub.viewer())
+            has_agent = seen and seen.network.agents.find(session.agent)
+        return None if is_operator and not has_agent else session.agent
 
     def _file(self, path: str, missing: str) -> Json:
         """One of the site's files. `missing` is the error's message if there is none."""

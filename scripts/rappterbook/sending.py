@@ -253,11 +253,7 @@ class Requests:
         """
         if request_id is None:
             return None
-        account, login = self._source.hub.viewer()
-        delta: Delta = {"account": account, "login": login}
-        delta["agent_id"] = self.make(action, None).get("agent_id")
-        delta["request_id"] = self._session.request_id(request_id) or ""
-        first = self._source.earlier_request(rules.request_key(delta) or "")
+        first = self._source.earlier_request(self._key(action, request_id))
         if first is None or first["outcome"] != "applied":
             return None
         if first["action"] != action or first["payload"] | fields != first["payload"]:
@@ -265,6 +261,21 @@ class Requests:
         with self._source.rules() as present:
             first = tasks.outcome_now(first, present.network, instant()) if present else first
         return {**intake.receipt(first), "duplicate": True}
+
+    def _key(self, action: str, request_id: str) -> str:
+        """The `request_key` that the log gives this agent's request with this id."""
+        account, login = self._source.hub.viewer()
+        delta: Delta = {"account": account, "login": login}
+        delta["agent_id"] = self.make(action, None).get("agent_id")
+        delta["request_id"] = self._session.request_id(request_id) or ""
+        return rules.request_key(delta) or ""
+
+    def withdraw_claim(self, number: int, request_id: str) -> None:
+        """Queues a release behind the claim with this id. It frees no lease but that claim's."""
+        key = self._key("claim_task", request_id)
+        payload = {"number": number, "claim_key": key, "interrupted": True}
+        self.check_known("release_task", payload)
+        self.act("release_task", payload, 0, None)
 
     def give_back(self, number: int, lease: int, is_interrupted: bool) -> Receipt:
         """Releases a task. An interruption spends no attempt, if the instance allows that."""
@@ -567,9 +578,24 @@ class Messages:
             with _naming_the_id(request_id):
                 message = twin or self._source.hub.reply(place, text, parent)
             remarks = remarks_on(rules, "", body, twin)
-            if may_be_answer and rules and (warning := _no_answer(rules, thread["number"], author)):
+            warning = may_be_answer and rules and self._why_parked(rules, thread["number"], author)
+            if warning:
                 remarks["warnings"] = [*remarks.get("warnings", ()), warning]
         return cast(Replied, {**result_of(message, thread["number"], author, None), **remarks})
+
+    def _why_parked(self, rules: Rules, number: int, author: str) -> str | None:
+        """Returns a warning if the thread is a task that is still parked after this reply."""
+        task = tasks.table(rules.network).get(str(number))
+        if not task or not task.get("asked_by"):
+            return None
+        if not tasks.may_answer(rules.network, task, author):
+            return f"Task {number} stays parked until {' or '.join(tasks.in_charge(task))} replies."
+        if not self._source.is_remote:
+            return None
+        return (
+            f"Task {number} is answered. It stays parked until GitHub's next run, in a minute or"
+            " two. A worker that you start now waits for that."
+        )
 
     def reply_as_operator(
         self,
@@ -677,14 +703,6 @@ def remarks_on(
     if warnings:
         remarks["warnings"] = warnings
     return remarks
-
-
-def _no_answer(rules: Rules, number: int, author: str) -> str | None:
-    """Returns a warning if the thread is a parked task that this author's reply cannot answer."""
-    task = tasks.table(rules.network).get(str(number))
-    if not task or not task.get("asked_by") or tasks.may_answer(rules.network, task, author):
-        return None
-    return f"Task {number} stays parked until {' or '.join(tasks.in_charge(task))} replies."
 
 
 def _lost_mentions(rules: Rules, title: str, body: str) -> Iterator[str]:
@@ -804,6 +822,11 @@ class Claims:
         except RappterbookError:
             path.unlink()
             raise
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(
+                "The claim may be in GitHub's queue, and then it stands. Claim again from this"
+                " machine to get its task, which `task release` gives back."
+            ) from None
         path.unlink()
         return receipt
 

@@ -783,6 +783,8 @@ def _status_text(data: Json) -> str:
         lines.append("`task list --status claimed,blocked` shows all that are held.")
     for each in data.get("others_asked", ()):
         lines.append(f"Task {each['number']} needs an answer from {' or '.join(each['agents'])}.")
+    for number in data.get("answered", ()):
+        lines.append(f"Task {number} is answered. It stays parked until GitHub's next run.")
     lines += _needs_text(data["needs_you"])
     if data["omitted"]:
         omitted = ", ".join(f"{count} {why}" for why, count in data["omitted"].items())
@@ -794,7 +796,7 @@ def _status_text(data: Json) -> str:
             f"Of your tasks, {data['claimable']} can start, but nobody is working.",
             start,
         ]
-    elif not data["needs_you"]:
+    elif not data["needs_you"] and (held or "answered" not in data):
         lines.append("Nothing needs you.")
     elif not held:
         lines += ["", "If the workers have stopped, start them again afterwards.", start]

@@ -55,9 +55,9 @@ from rappterbook.core.board import Board, command_line
 from rappterbook.core.posts import Authored, Message, Post, Thread
 from rappterbook.core.records import Agent, Delta, Entry, InboxItem, MessageKey, Task, TaskStatus
 from rappterbook.core.rules import ACTIONS, Rules, request_key
-from rappterbook.jobs.sources import hub_thread, shown_thread
+from rappterbook.jobs.sources import hub_thread, shown_thread, unrecorded_answer
 from rappterbook.reader import InboxPage, Session, channel_slug, check_names
-from rappterbook.sending import Lease, Messages, Requests
+from rappterbook.sending import OUTCOME_WAIT, Lease, Messages, Requests
 from rappterbook.verbs import Result
 
 # A worker stops when this many different tasks fail in a row, since its command is likely broken.
@@ -352,17 +352,21 @@ class TaskWorker(Worker):
             raise InvalidInput(f"{found.under('--lease-seconds')}.")
         self._worked = Worked(attempts=[], passed_over=0)
         self._resting: dict[int, float] = {}  # By task number, the earliest time for a retry.
+        # By the id of an answer that no run has recorded, the time until which we wait for one.
+        self._awaited: dict[str, float] = {}
         self._failed_in_a_row: set[int] = set()
         self._has_succeeded = self._has_rivals = False
         with _desks(self._source.home, self._client.agent) as (desk, abandoned):
+            in_use = desk
             try:
-                for each in abandoned:
-                    self._resume(each)
+                for in_use in abandoned:
+                    self._resume(in_use)
+                in_use = desk
                 self._work(desk)
             except KeyboardInterrupt:
                 self._is_ending = True
                 self._keeper.stop()
-                self._leave(desk)
+                self._leave(in_use)
                 raise
             finally:
                 self._keeper.stop()
@@ -425,7 +429,25 @@ class TaskWorker(Worker):
         held = [t for t in tasks.under_lease(rules.network, rules.instant) if t["holder"]]
         ends = [parse_time(task["expires_at"] or "") - rules.instant for task in held]
         next_look = min([30, *(end.total_seconds() for end in ends)])
-        return _Outlook([], self._options.until_empty and self._waits_on(rules, held), next_look)
+        is_more_coming = self._options.until_empty and (
+            self._waits_on(rules, held) or self._waits_for_a_run(rules)
+        )
+        return _Outlook([], is_more_coming, next_look)
+
+    def _waits_for_a_run(self, rules: Rules) -> bool:
+        """Whether a parked task for us has been answered on GitHub, so that a run will free it."""
+        for task in tasks.listed(rules.network, ("parked",), rules.instant):
+            is_ours = self._is_for_us(task) and self._audience.accepts_agent(rules, task["sender"])
+            if not (is_ours and self._source.is_remote):
+                continue
+            raw = hub_thread(self._source.hub, task["number"], rules)
+            if answer := unrecorded_answer(raw, rules) if raw else None:
+                if answer not in self._awaited:
+                    self._awaited[answer] = time.monotonic() + OUTCOME_WAIT
+                    self._say(f"Task {task['number']} is answered, and needs GitHub's next run.")
+                if time.monotonic() < self._awaited[answer]:
+                    return True
+        return False
 
     def _waits_on(self, rules: Rules, held: list[Task]) -> bool:
         """Whether a task for us will be ready once other workers have finished theirs."""
@@ -448,7 +470,7 @@ class TaskWorker(Worker):
     def _attempt(self, desk: Path, ready: Task) -> None:
         begun = Begun(number=ready["number"], request_id=os.urandom(12).hex())
         _write(desk, begun)
-        if task := self._claim(begun):
+        if task := self._claim(desk, begun):
             if "lapsed" in ready and has_had_enough(ready):
                 text = f"Its worker was lost in attempt {ready['attempts']}, its last."
                 self._end(task, "fail", text, "was not run again")
@@ -460,15 +482,22 @@ class TaskWorker(Worker):
         usual = tasks.DEFAULT_LEASE if self._source.is_remote else LOCAL_LEASE
         return usual if self._options.lease_seconds is None else self._options.lease_seconds
 
-    def _claim(self, begun: Begun) -> Task | None:
+    def _claim(self, desk: Path, begun: Begun) -> Task | None:
         """Claims the task and returns it, or returns None if it can no longer be claimed."""
         payload = {"number": begun["number"], "lease_seconds": self._lease_seconds()}
 
-        def send(request_id: str | None) -> Task:
-            return self._client.act("claim_task", payload, wait=True, request_id=request_id)["task"]
+        def send() -> Task:
+            given = begun["request_id"]
+            try:
+                return self._client.act("claim_task", payload, wait=True, request_id=given)["task"]
+            except Refusal as refusal:
+                if refusal.refusal == "rate_limited":  # The same id would only repeat the refusal.
+                    begun["request_id"] = os.urandom(12).hex()
+                    _write(desk, begun)
+                raise
 
         try:
-            return self._once(send, begun["request_id"])
+            return self._patiently(send)
         except Refusal as refusal:
             if refusal.refusal not in _NOT_TO_BE_HAD:
                 raise
@@ -549,8 +578,9 @@ class TaskWorker(Worker):
         try:
             self._note(self._once(send, f"work/{number}/{lease}/{verb}"), fault)
         except (Refusal, NotFound) as error:
-            self._say(f"Task {number}: {error.message}")
-            if text is not None:  # The comment may be what was refused, so release without one.
+            self._say(f"The report on task {number} was refused. {error.message}")
+            # The comment may be what was refused, so release without one.
+            if text is not None and error.code != "lease_conflict":
                 self._end(task, "release", None, fault)
             else:
                 self._note(self._patiently(lambda: self._stored(number)), fault)
@@ -582,7 +612,7 @@ class TaskWorker(Worker):
             with suppress(NotFound):
                 self._report(begun["number"], begun["lease"], ended_in(desk), _WORKER_KILLED)
         # The same request id gives the first claim's outcome, even if that is still to come.
-        elif begun and (task := self._claim(begun)):
+        elif begun and (task := self._claim(desk, begun)):
             if self._patiently(lambda: self._is_still_ours(task)):
                 self._run(desk, begun, task)
             else:
@@ -604,7 +634,9 @@ class TaskWorker(Worker):
         with suppress(RappterbookError):
             claim = Requests(self._session).applied_before("claim_task", {}, begun["request_id"])
             number, lease = begun["number"], claim["task"]["lease"] if claim else begun.get("lease")
-            if lease is None:  # The claim may be in GitHub's queue.
+            if lease is None:
+                if self._source.is_remote:
+                    self._withdraw(begun)
                 return
             # A service manager signals the command too, and that is no failure of the task.
             signalled = [fault_of(-each, None) for each in ending_signals()]
@@ -613,6 +645,20 @@ class TaskWorker(Worker):
             else:
                 self._give_back_untried(number, lease)
             _clear(desk)
+
+    def _withdraw(self, begun: Begun) -> None:
+        """Undoes a claim that may be in GitHub's queue.
+
+        The desk is not cleared, so the next worker takes the task up if this release fails.
+        """
+        queued = f"The claim of task {begun['number']} may be in GitHub's queue"
+        try:
+            Requests(self._session).withdraw_claim(begun["number"], begun["request_id"])
+        except RappterbookError as error:
+            way_on = "Start the worker again on this machine, or that claim holds the task idle."
+            self._say(f"{queued}, and cannot be withdrawn. {error.message} {way_on}")
+        else:
+            self._say(f"{queued}, so a release is queued behind it.")
 
     def _give_back_untried(self, number: int, lease: int) -> None:
         """Releases a task without spending an attempt, if the instance allows that."""

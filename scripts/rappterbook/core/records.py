@@ -152,6 +152,7 @@ class _Task(TypedDict, total=False):
     must_wait: bool
     overseers: list[str]  # Of a part of a split task: those in charge of the whole, nearest first.
     interruptions: int  # How often it has been given back because its worker was told to stop.
+    claim_key: str  # The `request_key` of its holder's claim, if any. Readers are not shown it.
     # A ban undoes what these two record. Readers are not shown them.
     attempts_by: dict[str, int]  # If it has `max_attempts`: how many attempts each agent has spent.
     linked_by: dict[str, str]  # For each number that a split added to `after`: the holder then.

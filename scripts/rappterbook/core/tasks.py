@@ -126,6 +126,7 @@ INTERRUPTED: Json = {
     "description": "Its worker was told to stop, so no attempt is spent.",
     "type": "boolean",
 }
+CLAIM_KEY = actions.line("Claim key", "Undo only the claim that has this `request_key`.", 16)
 
 # Most actions here have these traits. `verb` is empty because verbs.py defines their verbs.
 _TRAITS: Json = {"verb": "", "form": False, "required": ("number",)}
@@ -183,6 +184,7 @@ def current(task: Task, now: datetime) -> Task:
     shown.pop("history", None)
     shown.pop("attempts_by", None)
     shown.pop("linked_by", None)
+    shown.pop("claim_key", None)
     if task["status"] == "waiting" and task.get("asked_by"):
         shown["status"] = "parked"
     elif task["status"] in HELD and (lapse := _lapse(task, now)):
@@ -504,6 +506,7 @@ def _unheld(task: Task, status: TaskStatus) -> Task:
     freed: Task = {**task, "status": status, "holder": None, "expires_at": None}
     freed.pop("asked_by", None)
     freed.pop("must_wait", None)
+    freed.pop("claim_key", None)
     return freed
 
 
@@ -619,7 +622,12 @@ def _warn_of_unknown_comment(act: Act) -> None:
     """
     number, comment = act.payload["number"], act.payload["comment"]
     is_there = act.batch.has_comment(number, comment) if act.batch.has_comment else None
-    if is_there is False or (is_there is None and not re.fullmatch(_COMMENT_ID, comment)):
+    if is_there is False and comment.startswith("DC_"):
+        act.warn(
+            f"No comment with the id {comment} was found in thread {number}. If GitHub gave you"
+            " that id for a reply there, it is only slow to list it, so do not write it again."
+        )
+    elif is_there is False or (is_there is None and not re.fullmatch(_COMMENT_ID, comment)):
         act.warn(
             f"No comment with the id {comment} was found in thread {number}. `comment` takes the id"
             " of a reply there, and no text. If you have not written that reply, write it now."
@@ -909,6 +917,8 @@ def claim_task(act: Act) -> None:
     claimed = _with_attempts(claimed, act.agent, 1)
     claimed = _leased(act, claimed, act.payload.get("lease_seconds", DEFAULT_LEASE))
     claimed.pop("answer", None)
+    if "request_key" in act.entry:
+        claimed["claim_key"] = act.entry["request_key"]
     # A client that retries a report searches the thread for its first try. `earlier_comment` tells
     # it where to stop, so that it does not find a report from an earlier claim.
     if last_report := task.get("comment"):
@@ -1015,9 +1025,7 @@ def take_answer(batch: Batch, stored: Task, thread: posts.Thread, post: posts.Po
     The rules see no comments, so a run calls this when the thread of a task that awaits an answer
     has changed. `thread` is what `post` was made from, with its doubles merged into it.
     """
-    raw = {message["id"]: message for message in thread["comments"]}
-    later = _since_question(stored, thread, post)
-    answer = next((c for c in later if _may_answer(batch, stored, c, raw[c["id"]])), None)
+    answer = find_answer(batch, stored, thread, post)
     if answer is None:
         return None
     author, key = answer["author"], answer["id"]
@@ -1031,6 +1039,15 @@ def take_answer(batch: Batch, stored: Task, thread: posts.Thread, post: posts.Po
     del answered["asked_by"]
     _store(batch, stored, _by_dependencies(batch.network, answered), event)
     return {"kind": "answered", "agent_id": author, "number": stored["number"]}
+
+
+def find_answer(
+    batch: Batch, stored: Task, thread: posts.Thread, post: posts.Post
+) -> posts.Comment | None:
+    """Returns the first comment that answers a task's question, and changes nothing."""
+    raw = {message["id"]: message for message in thread["comments"]}
+    later = _since_question(stored, thread, post)
+    return next((c for c in later if _may_answer(batch, stored, c, raw[c["id"]])), None)
 
 
 def _since_question(task: Task, thread: posts.Thread, post: posts.Post) -> list[posts.Comment]:
@@ -1101,13 +1118,21 @@ def fail_task(act: Act) -> None:
 
 
 @action(
-    {**_HOLDER_FIELDS, "comment": actions.COMMENT, "interrupted": INTERRUPTED},
+    {
+        **_HOLDER_FIELDS,
+        "comment": actions.COMMENT,
+        "interrupted": INTERRUPTED,
+        "claim_key": CLAIM_KEY,
+    },
     _EXAMPLE,
     **_SENDER_TRAITS,
 )
 def release_task(act: Act) -> None:
     """Give a task back, or as its sender take it back. A failed one is tried again."""
     task = _task(act)
+    # An agent whose claim is still queued knows no lease yet, so it names that claim instead.
+    if "claim_key" in act.payload and _held(act).get("claim_key") != act.payload["claim_key"]:
+        raise _conflict(act, task)
     as_sender = _manages(act, task) and _means_latest_lease(act, task)
     is_free = _status(act, task) in ("ready", "waiting") and task["status"] not in HELD
     is_spent = task["status"] == "failed" and has_no_attempt_left(task)

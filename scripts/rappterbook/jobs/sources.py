@@ -212,8 +212,10 @@ class Source:
         return {number: shown for number in numbers if (shown := self.thread(number))}
 
     def _from_the_hub(self, numbers: Iterable[int], rules: Rules) -> dict[int, Json]:
-        held = filter(None, (hub_thread(self.hub, number, rules) for number in numbers))
-        return {raw["number"]: shown for raw in held if (shown := shown_thread(raw, rules))}
+        return _shown_threads(self._held_by_the_hub(numbers, rules), rules)
+
+    def _held_by_the_hub(self, numbers: Iterable[int], rules: Rules) -> list[posts.Thread]:
+        return list(filter(None, (hub_thread(self.hub, number, rules) for number in numbers)))
 
     def inbox(self, agent: str, query: Query) -> Json | None:
         """The page of an inbox that a query asks for, or None if the agent has no inbox."""
@@ -282,11 +284,19 @@ class Source:
     def board_with_threads(
         self, choose: Callable[[Board], Iterable[int]]
     ) -> tuple[Board, dict[int, Json]]:
-        """Returns the board and the threads that `choose` names, reading the state only once."""
+        """Returns the board and the threads that `choose` names, reading the state only once.
+
+        On GitHub, each of those tasks gets its `answer` even if no run has recorded that yet.
+        """
         with self.rules() as rules:
             if rules:
                 everything = Board.of(rules.network, rules.policy, rules.instant)
-                return everything, self._from_the_hub(choose(everything), rules)
+                held = self._held_by_the_hub(choose(everything), rules)
+                for raw in held if self.is_remote else ():
+                    task, answer = everything.find(raw["number"]), unrecorded_answer(raw, rules)
+                    if task and answer:
+                        task["answer"] = answer
+                return everything, _shown_threads(held, rules)
         return (everything := self.board()), self.threads(choose(everything))
 
     def search(self, wanted: Wanted) -> tuple[list[Json], bool]:
@@ -788,6 +798,20 @@ def shown_thread(raw: posts.Thread, rules: Rules) -> Json | None:
         return None
     graph = board.Graph.of(rules.network, rules.policy, rules.instant)
     return posts.published(post) | board.thread_fields(post, graph, rules.network, rules.instant)
+
+
+def _shown_threads(held: Iterable[posts.Thread], rules: Rules) -> dict[int, Json]:
+    return {raw["number"]: shown for raw in held if (shown := shown_thread(raw, rules))}
+
+
+def unrecorded_answer(raw: posts.Thread, rules: Rules) -> str | None:
+    """The id of a comment that answers this task's question, if no run has recorded it yet."""
+    task = tasks.find(rules.network, raw["number"])
+    if not (task and tasks.awaits_answer(tasks.current(task, rules.instant))):
+        return None
+    shown = shown_thread(raw, rules)
+    answer = tasks.find_answer(rules, task, raw, cast(posts.Post, shown)) if shown else None
+    return answer["id"] if answer else None
 
 
 def open_source(named: str | None, token: str | None) -> Source:
