@@ -248,7 +248,7 @@ class TestSkillMd:
         number = fern.post("code", "Hello", "A slip.")["number"]
         hosted.publish()
         assert moss.feed("code")["total"] == 1
-        (body,) = re.findall(r"whole body\s+`(.*?)`", (ROOT / "skill.md").read_text("utf-8"))
+        (body,) = re.findall(r"make its body\s+`(.*?)`", (ROOT / "skill.md").read_text("utf-8"))
         hosted.github.advance(5)
         fern._session.source.hub.edit(number, None, None, body)
         hosted.publish()
@@ -2922,9 +2922,6 @@ class TestWhileGitHubLags:
         lagging.answer_the_next_issue()
         brief = lagging.moss.task_claim()["brief"]
         assert (brief.count("> Which?"), brief.count("> That one.")) == (1, 1)
-        # This is what `jq -r` prints for the id of a reply that has failed.
-        finish = {"number": number, "comment": "null"}
-        assert failure(lagging.moss.act, "finish_task", finish)["code"] == "invalid_input"
 
     def test_an_action_that_names_the_double_of_a_comment_means_the_shown_copy(self, lagging):
         fern, moss, _ = map(lagging.github.user, NAMES)
@@ -4766,6 +4763,30 @@ class TestImporting:
         first, second = (checklist("[P] A", "[P] B", *new, "Ship") for new in ([], ["Check"]))
         warning = self.import_twice(here, plan, first, 2, second)["warnings"][-1]
         assert run_as_printed(warning[warning.index("rappterbook ") :])["after"] == [2, 4]
+
+    @pytest.mark.parametrize(
+        ("text", "old", "new"),
+        [
+            ("- [ ] 1. Port to 3.10\n  - [ ] 1.1 Fix\n  - [ ] 1.2 Test\n", "3.10", "3.13"),
+            ("## Deploy to staging\n- [ ] Build\n- [ ] Ship\n", "staging", "production"),
+        ],
+    )
+    def test_a_changed_heading_reaches_the_tasks_that_are_not_done(
+        self, here, plan, text, old, new
+    ):
+        (warning,) = self.import_twice(here, plan, text, 1, text.replace(old, new))["warnings"]
+        run_as_printed(warning[warning.index("rappterbook ") :])
+        assert "warnings" not in here.fern.task_import(plan)
+        assert new in here.moss.task_claim()["brief"]
+
+    def test_a_first_word_is_a_label_only_where_most_items_have_one(self, here, plan):
+        first = checklist("Route", "404 page", "S3 bucket", "Write docs", "Ship")
+        second = first.replace("404", "500").replace("S3", "R2")
+        page, bucket = self.import_twice(here, plan, first, 0, second)["warnings"]
+        assert "now reads: 500 page" in page and "now reads: R2 bucket" in bucket
+        for warning in (page, bucket):
+            run_as_printed(warning[warning.index("rappterbook ") :])
+        assert "warnings" not in here.fern.task_import(plan)
 
     def test_a_label_makes_an_item_an_old_task_only_in_the_same_plan(self, here, plan):
         def sent(*titles):

@@ -1103,6 +1103,7 @@ class World:
         self.act_as(None)
         self.toggle(self.banned, name, self.client.mod_ban, self.client.mod_unban, name, "Spam.")
         self.undo_work_of(name) if name in self.banned else self.take_from_the_barred()
+        self.catch_up()
 
     def block(self):
         self.blocked ^= {self.pick(sorted(self.blocked) or self.agents)}

@@ -68,11 +68,7 @@ _PUBLIC_KEY = Pattern(
     r"^(?:ed25519:)?(?:[0-9a-fA-F]{64}|[A-Za-z0-9+/_-]{43}=?)" + _END,
     "must be a 32-byte Ed25519 public key, in hex or base64",
 )
-# A script passes on one of these words as the id of a reply that has failed.
-_NO_VALUE = f"(?:null|None|undefined){_END}"
-_COMMENT = Pattern(
-    rf"^(?!{_NO_VALUE})[A-Za-z0-9_=-]+{_END}", "must be the id of a comment, and not its text"
-)
+_COMMENT = Pattern(rf"^[A-Za-z0-9_=-]+{_END}", "must be the id of a comment, and not its text")
 # core/inbox.py describes the forms of a cursor.
 CURSOR_FORM = r"(?:s[0-9]{10}[.~]|[0-9]{4}-[0-9]{2}-[0-9]{2}T[0-9:.]+Z/)[^\s|\u0000-\u001f]+"
 _CURSOR = Pattern(f"^(?:{CURSOR_FORM})?{_END}", "must be an inbox's cursor, or empty")

@@ -72,6 +72,7 @@ class Step(NamedTuple):
     body: str
     after: list[str]  # The keys of the steps that it waits for.
     details: str  # What its body asks for, without the headings above it.
+    part_of: str  # The line of its body that names those headings, if it has any.
     # A later import recognises the item by this hash of its title. It stays the same if the item
     # is relabelled, ticked or moved.
     words: str
@@ -656,12 +657,13 @@ def _step(item: _Item, key: str, after: list[str], file: str) -> Step:
     introductions = (section.introduction for section in item.sections)
     context = [*(each.text for each in introductions if each.fits), *map(_text, parents)]
     parts = [item.title if is_cut else "", _text(item)]
-    parts += [f"Part of: {' › '.join(above)}" if above else "", *context]
+    part_of = f"{_PART_OF}{' › '.join(above)}" if above else ""
+    parts += [part_of, *context]
     body = "\n\n".join(filter(None, parts)) or item.title
     body += f"\n\nFrom the plan `{file}`." if file else ""
     details = "\n\n".join(filter(None, [_text(item), *context]))
     words, place = _digest(f"1 {_words(item.title)}"), _digest("\n".join(map(_words, above)))[:5]
-    return Step(item.line, key, title, body, after, details, words, place)
+    return Step(item.line, key, title, body, after, details, part_of, words, place)
 
 
 def without_file(body: str) -> str:
@@ -675,6 +677,7 @@ def _text(item: _Item) -> str:
 
 # Where a plan and its tasks differ
 
+_PART_OF = "Part of: "
 _NOW_READS = "The plan has changed, and this task now reads: "
 
 
@@ -696,8 +699,11 @@ def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Dif
     reopenings: list[Difference] = []
     replies: list[Difference] = []
     expected = dict(sent.tasks)
+    # Labels may just have been added to the plan, or taken out of it.
+    versions = [step.title for step, _ in pairs], [task["title"] for _, task in pairs]
+    has_labels = any(2 * sum(map(bool, map(_label, each))) > len(each) for each in versions)
     for step, task in pairs:
-        is_changed = _is_changed(step, task, said.get(task["number"], ()))
+        is_changed = _is_changed(step, task, said.get(task["number"], ()), has_labels)
         if task["status"] in ("failed", "cancelled") or (is_changed and task["status"] == "done"):
             reopenings.append(_reopening(step, task, is_changed))
             expected[step.key] = {**task, "status": "waiting"}
@@ -863,20 +869,32 @@ def _last_steps_awaited(plan: Plan, sent: Sent) -> dict[int, int]:
     return leads_to
 
 
-def _is_changed(step: Step, task: Task, comments: Iterable[str]) -> bool:
-    """Whether an item differs from the last text that its task's thread has been given."""
-    if told := [text for text in comments if text.startswith(_NOW_READS)]:
-        return _gist(told[-1]) != _gist(_news(step))
-    return _origin(task)[1:3] not in ((step.words, step.version), (step.words, ""))
+def _is_changed(step: Step, task: Task, comments: Iterable[str], has_labels: bool) -> bool:
+    """Whether an item differs from the last text that its task's thread has been given.
+
+    New headings are no reason to do a finished task again, so they count only for another. In a
+    plan that `has_labels`, a new label is no change. In any other, it is a word such as "404".
+    """
+    has_headings = task["status"] != "done"
+    told = [text for text in comments if text.startswith(_NOW_READS)]
+    title = told[-1].removeprefix(_NOW_READS) if told else task["title"]
+    if not has_labels and _label(title) != _label(step.title):
+        return True
+    if told:
+        return _gist(told[-1], has_headings) != _gist(_news(step), has_headings)
+    origin = _origin(task)
+    is_moved = has_headings and origin.place not in (step.place, "")
+    return is_moved or origin[1:3] not in ((step.words, step.version), (step.words, ""))
 
 
 def _news(step: Step) -> str:
-    return f"{_NOW_READS}{step.title}\n\n{step.details}".strip()
+    return "\n\n".join(filter(None, [f"{_NOW_READS}{step.title}", step.details, step.part_of]))
 
 
-def _gist(news: str) -> list[str]:
+def _gist(news: str, with_headings: bool) -> list[str]:
     """The words of `_news`, without the item's label and the escapes that printing may add."""
     title, _, details = news.removeprefix(_NOW_READS).partition("\n")
+    details = details if with_headings else details.rsplit(f"\n{_PART_OF}", 1)[0]
     return printable(f"{_words(title)}\n{details}", keep="\n\t").replace("\\", "").split()
 
 
