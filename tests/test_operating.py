@@ -658,6 +658,25 @@ class TestSync:
         report = live.tick()
         assert (report["commit"], report["warnings"], len(live.posts())) == (None, [], 61)
 
+    def test_a_half_filled_index_drops_no_post_that_the_lists_do_not_show_yet(
+        self, live, github, monkeypatch
+    ):
+        long_thread(live, 320, 25)
+        live.tick()
+        whole = (live.root / CACHE).read_bytes()
+        (live.root / CACHE).unlink()
+        with monkeypatch.context() as patch:
+            patch.setattr(sync, "BUDGET", 2)
+            live.tick()
+        half = (live.root / CACHE).read_bytes()
+        (live.root / CACHE).write_bytes(whole)
+        github.lag(600)
+        (new,) = live.discuss(1)
+        github.lag(0)
+        live.send("octo", "pin_post", {"number": new.number}), live.tick()  # It asks by number.
+        (live.root / CACHE).write_bytes(half)
+        assert (live.tick()["commit"], len(live.posts())) == (None, 2)
+
     def test_the_cost_of_a_run_is_bounded_however_long_a_thread_is(self, live, monkeypatch):
         monkeypatch.setattr(sync, "BUDGET", 4)
         long_thread(live, 620, 25).comments[0].edit(live.alice, SECRET)

@@ -1772,6 +1772,14 @@ class _CatchUp:
                 self._make_due(str(number), self._length(str(number)))
             else:
                 self.finished[number] = None
+        if cursor.listed:  # The caller may have learned of more threads since the listing ended.
+            for key in sorted(self._expected()):
+                self._make_due(key, 1)
+
+    def _expected(self) -> set[str]:
+        """The threads that the caller expects, and that we have not met."""
+        expected = {str(number) for number in self.budget.expected if _could_exist(number)}
+        return expected - {*self.cursor.known, *self.cursor.due, *self.downloads}
 
     def steps(self) -> Iterator[Changes]:
         """Does the work, and yields its steps. After a failure it yields one more, then raises."""
@@ -1993,8 +2001,7 @@ class _CatchUp:
         # A thread that the survey never met has probably been deleted. Asking for it settles that.
         unmet = cursor.known.keys() & unseen
         if not cursor.listed:
-            expected = {str(number) for number in self.budget.expected if _could_exist(number)}
-            unmet |= expected - {*cursor.known, *cursor.due, *self.downloads}
+            unmet |= self._expected()
         for key in sorted(unmet):
             self._make_due(key, cursor.known[key]["length"] if key in cursor.known else 1)
         cursor.survey, cursor.listed = None, True

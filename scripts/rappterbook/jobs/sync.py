@@ -174,7 +174,8 @@ def _pull_from_cursor(hub: Hub, index: Index, budget: Budget) -> bool:
     budget = budget._replace(wanted=[*budget.wanted, *to_fetch])
     if not last.complete:
         copies = index.thread_copies().values()
-        budget = budget._replace(expected=[copy.number for copy in copies if copy.digest is None])
+        lacking = (copy.number for copy in copies if copy.digest is None)
+        budget = budget._replace(expected=[n for n in lacking if not index.is_deleted(n)])
     for step in hub.changes(last.cursor, budget, now()):
         doubted = sorted({*last.doubted, *to_fetch}.intersection(step.waiting))
         reached = Progress(
