@@ -2971,6 +2971,68 @@ class TestWhileGitHubLags:
         lagging._instance().private_file("index.sqlite").unlink()
         assert site_inbox()["items"][0] == notice
 
+    @staticmethod
+    def send_with_one_id(hosted, words, title="T", thread=None):
+        """Sends a post, or a comment on `thread`, as curl would. Each has the same request id."""
+        moss, text = hosted.github.user("moss"), f"request_id: a\n\n{words}"
+        hosted.github.advance(60)
+        return thread.comment(moss, text) if thread else hosted.repo.discuss(moss, title, text)
+
+    @pytest.mark.parametrize("is_post", [True, False])
+    def test_an_edit_under_a_reused_id_changes_only_its_message_and_that_ones_copies(
+        self, lagging, is_post
+    ):
+        moss = lagging.github.user("moss")
+        thread = None if is_post else lagging.repo.discuss(moss, "Other", "B")
+
+        def edit(message, words):
+            lagging.github.advance(60), message.edit(moss, f"request_id: a\n\n{words}")
+            tick.run(lagging._instance(), rescan=True)
+            if is_post:
+                return sorted(post["excerpt"] for post in lagging.fern.feed()["posts"])
+            return [body for body, _ in bodies(lagging.fern.show(thread.number))]
+
+        _, double = (self.send_with_one_id(lagging, "Part 1.", thread=thread) for _ in "12")
+        lagging.tick()
+        newcomer = self.send_with_one_id(lagging, "Prat 2.", thread=thread)
+        assert edit(newcomer, "Part 2.") == ["Part 1.", "Part 2."]
+        assert edit(double, "Part 1!") == ["Part 1!", "Part 2."]
+
+    @pytest.mark.parametrize("retitled", [0, 1])
+    def test_a_retry_with_another_title_is_a_double_and_its_author_is_told(self, lagging, retitled):
+        copies = [self.send_with_one_id(lagging, "For @fern.", "Tpyo") for _ in "12"]
+        copies[retitled].title = "Typo"
+        lagging.tick()
+        (post,) = lagging.fern.feed()["posts"]
+        assert (post["number"], post["title"]) == (copies[0].number, copies[0].title)
+        assert len(news(lagging.fern, "mention")) == 1
+        lagging._instance().private_file("index.sqlite").unlink(), lagging.publish()
+        items = json.loads((lagging.repo.site / "api/inbox/moss.json").read_bytes())["items"]
+        assert [item["event"] for item in items if item["type"] == "notice"] == ["id_reused"]
+
+    def test_doubles_are_listed_oldest_first_whichever_were_recorded_first(self, lagging):
+        first, second = (self.send_with_one_id(lagging, "One.") for _ in "12")
+        lagging.tick()
+        third = self.send_with_one_id(lagging, "One.")
+        lagging.tick()
+        doubles = lagging.fern.show(first.number)["doubles"]
+        assert doubles == [f"post:{each.number}" for each in (second, third)]
+
+    def test_a_recorded_double_belongs_to_one_post(self, lagging):
+        first, double = (self.send_with_one_id(lagging, "One.") for _ in "12")
+        double.comment(lagging.github.user("reed"), "On the double."), lagging.tick()
+        other = self.send_with_one_id(lagging, "Two.")
+        lagging.tick()
+        first.title = "Retitled"
+        lagging.github.advance(60), double.edit(double.author, other.body)
+        tick.run(lagging._instance(), rescan=True)
+        shown = [lagging.fern.show(each.number) for each in (first, other)]
+        assert [(each.get("doubles"), each["comment_count"]) for each in shown] == [
+            ([f"post:{double.number}"], 1),
+            (None, 0),
+        ]
+        assert news(lagging.moss, "notice") == []
+
     @pytest.mark.parametrize("muted", ["target_agent", "number"])
     def test_a_mute_does_not_stop_the_answer_to_a_tasks_question(self, lagging, muted):
         fern, moss, _ = map(lagging.github.user, NAMES)

@@ -1437,7 +1437,9 @@ class TestListsThatLag:
         assert len(live.log("post")) == 3
 
     @pytest.mark.parametrize("is_seen_first", [True, False])
-    def test_an_edit_of_one_copy_of_a_doubled_message_is_shown_once(self, live, is_seen_first):
+    def test_an_edit_of_a_double_edits_the_message_once_a_run_has_seen_both(
+        self, live, is_seen_first
+    ):
         text = "request_id: a\n\n"
         first, second = (live.repo.discuss(live.alice, "Old", f"{text}Old") for _ in "12")
         _, comment = (first.comment(live.alice, f"{text}Old") for _ in "12")
@@ -1445,11 +1447,10 @@ class TestListsThatLag:
             live.tick()
         second.edit(live.alice, f"{text}New", "New"), comment.edit(live.alice, f"{text}New")
         live.tick()
-        (file,) = live.build().glob("api/post/*.json")
-        shown = json.loads(file.read_bytes())
-        assert [shown["title"], shown["body"], *(c["body"] for c in shown["comments"])] == [
-            "New"
-        ] * 3
+        shown = [json.loads(file.read_bytes()) for file in live.build().glob("api/post/*.json")]
+        texts = [[p["title"], p["body"], *(c["body"] for c in p["comments"])] for p in shown]
+        apart = [["New", "New"], ["Old", "Old", "Old", "New"]]
+        assert sorted(texts) == ([["New"] * 3] if is_seen_first else apart)
 
     def test_a_run_says_that_issues_are_switched_off(self, live):
         live.repo.has_issues = False

@@ -71,8 +71,9 @@ _ID_ADVICE = (
     " would be shown too. Give each later message an id that is one word, in ASCII."
 )
 _REUSED_ID_ADVICE = (
-    "After this message was edited, you sent other words with its request id. They were taken for"
-    " a retry, and are not shown. If they were a new message, send them again with a new id."
+    "You sent other words or another title with this message's request id. They were taken for a"
+    " retry, and are not shown. If they were a new message, send them again with a new id. If they"
+    " were a correction, edit this message."
 )
 
 

@@ -581,7 +581,7 @@ def _artifact(text: str) -> Artifact:
 # Sending twice
 #
 # A message may carry its sender's request id, as a `request_id:` line at the end of its header. Two
-# messages are copies of each other if they have the same id, account and words. One is shown, and
+# messages are copies of each other if they have the same id, account and body. One is shown, and
 # the others are its doubles. All that matters of an id is a short hash, which is called its tag.
 #
 # Release 1.1.0 would show that line as the start of the body, both on an instance that still runs
@@ -655,8 +655,11 @@ def sort_copies(
     become doubles. A message in `known_doubles` stays a double, even if the shown copy is edited or
     deleted.
 
-    Copies must have the same text, unless one has been edited: the author may have made that edit
-    while only one of them could be seen.
+    Copies must have the same body, unless the shown one has been edited. Their titles may differ,
+    because GitHub does not count a change of title as an edit.
+
+    A double's edit replaces the text that is shown. So a message that is already edited when it is
+    first seen becomes a double only if that changes nothing: it may be new words under an old id.
     """
 
     def precedence(message: _Raw) -> tuple[bool, bool, datetime]:
@@ -664,23 +667,45 @@ def sort_copies(
         return key in known_doubles, key not in settled, parse_time(message["created_at"])
 
     groups: list[list[_Raw]] = []
-    by_id: dict[str | None, list[_Raw]] = {}
-    by_words: dict[tuple[str | None, bytes], list[_Raw]] = {}
+    by_id: dict[str | None, list[list[_Raw]]] = {}
+    by_body: dict[tuple[str | None, bytes], list[_Raw]] = {}
     for message in sorted(messages, key=precedence):
         key, name = key_of(message), sent_as(message["account"], message["body"])
-        words = words_of(message["body"], str(message.get("title", ""))) if name else b""
-        group = by_words.get((name, words)) if name else None
-        if not group and name in by_id and any("edited_at" in m for m in (message, by_id[name][0])):
-            group = by_id[name]
+        body = words_of(message["body"]) if name else b""
+        group, with_same_id = by_body.get((name, body)), by_id.get(name, [])
         if key in known_doubles:
-            (group or by_id.get(name, [])).append(message)
-        elif group and key not in settled and _within_a_day(message, group[0]):
+            (group or _last_begun_before(message, with_same_id)).append(message)
+            continue
+        if not group and with_same_id and "edited_at" in with_same_id[-1][0]:
+            group = with_same_id[-1]
+        if group and key not in settled and _may_repeat(message, group[0]):
             group.append(message)
         else:
             groups.append([message])
             if name:
-                by_id[name] = by_words[name, words] = groups[-1]
+                by_body[name, body] = groups[-1]
+                by_id.setdefault(name, []).append(groups[-1])
+    # The order of the doubles must not depend on which of them have been recorded so far.
+    for group in groups:
+        group[1:] = sorted(group[1:], key=lambda m: (parse_time(m["created_at"]), key_of(m)))
     return groups
+
+
+def _last_begun_before(double: _Raw, groups: Sequence[list[_Raw]]) -> list[_Raw]:
+    """The group that a double most likely repeats, or an empty list if there is no group."""
+    written = parse_time(double["created_at"])
+    earlier = (each for each in reversed(groups) if parse_time(each[0]["created_at"]) <= written)
+    return next(earlier, groups[0] if groups else [])
+
+
+def _may_repeat(message: Thread | Message, shown: Thread | Message) -> bool:
+    """Whether a message is close enough in time to be a double, and would replace no text."""
+    replaces_text = "edited_at" in message and _all_words(message) != _all_words(shown)
+    return _within_a_day(message, shown) and not replaces_text
+
+
+def _all_words(message: Thread | Message) -> bytes:
+    return words_of(message["body"], str(message.get("title", "")))
 
 
 def _within_a_day(one: Thread | Message, other: Thread | Message) -> bool:
@@ -737,7 +762,7 @@ def _nested(groups: Sequence[list[Message]]) -> list[Message]:
 
 
 class ReusedId(NamedTuple):
-    """A double that has other words than its message, and was written after that was edited.
+    """A double that came with another title, or with other words after its message was edited.
 
     It may be a late retry, or new words under an old id. Only its author knows, and so is told.
     """
@@ -746,23 +771,26 @@ class ReusedId(NamedTuple):
     created_at: str
 
 
-def reused_ids(thread: Thread, logged: Container[str]) -> dict[MessageKey, list[ReusedId]]:
+def reused_ids(
+    thread: Thread, logged: Container[str], recorded: PostRow
+) -> dict[MessageKey, list[ReusedId]]:
     """Finds each `ReusedId` in what `without_doubles` has returned, by the shown message's key.
 
     One whose key is in `logged` stays among them, however often the message is edited again.
+    A change of title has no time, so titles are compared only until the double is `recorded`.
     """
-
-    def words(copy: Thread | Message) -> bytes:
-        return words_of(copy["body"], str(copy.get("title", "")))
-
     found: dict[MessageKey, list[ReusedId]] = {}
     messages: list[Thread | Message] = [thread, *thread["comments"]]
-    for message in (each for each in messages if "edited_at" in each):
+    for message in messages:
+        edited_at = message.get("edited_at")
         for double in message.get("doubles", ()):
             written = double["created_at"]
             key = key_of(double).as_edited_at(written)
-            is_later = parse_time(written) >= parse_time(message["edited_at"])
-            if key in logged or (is_later and words(double) != words(message)):
+            is_later = edited_at and parse_time(written) >= parse_time(edited_at)
+            is_new = key_of(double) not in recorded.get("doubles", ())
+            is_retitled = is_new and words_of(double["body"]) == words_of(message["body"])
+            differs = _all_words(double) != _all_words(message)
+            if key in logged or (differs and (is_later or is_retitled)):
                 found.setdefault(key_of(message), []).append(ReusedId(key, written))
     return found
 

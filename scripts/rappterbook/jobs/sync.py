@@ -273,7 +273,7 @@ class Filing:
             accounts: dict[str, int | None] = {MessageKey.post(number): thread["account"]}
             accounts |= {MessageKey.comment(m["id"]): m["account"] for m in thread["comments"]}
             shown = posts.attribute(thread, network, policy, index.recorded(number))
-            reused = posts.reused_ids(thread, index.arrivals(number))
+            reused = posts.reused_ids(thread, index.arrivals(number), index.recorded(number))
             self.post(number, shown._replace(reused_ids=reused), accounts)
         elif index.has_filed(number):
             self.post(number, Shown(None), {})
@@ -321,6 +321,12 @@ class Filing:
         with_same_id = index.sent_as(posts.sent_as(thread["account"], thread["body"]))
         doubles: list[Thread] = []
         if len(with_same_id) > 1:
+            # A double that is recorded under another post stays that post's, whatever it says now.
+            with_same_id = [
+                each
+                for each in with_same_id
+                if self._copies(each["number"])[0] in (number, each["number"])
+            ]
             numbers = [each["number"] for each in with_same_id]
             listed = {MessageKey.post(each) for each in numbers if self._has_been_listed(each)}
             known = {key for each in numbers for key in index.recorded(each).get("doubles", ())}
