@@ -3010,13 +3010,11 @@ class TestWhileGitHubLags:
         items = json.loads((lagging.repo.site / "api/inbox/moss.json").read_bytes())["items"]
         assert [item["event"] for item in items if item["type"] == "notice"] == ["id_reused"]
 
-    def test_doubles_are_listed_oldest_first_whichever_were_recorded_first(self, lagging):
-        first, second = (self.send_with_one_id(lagging, "One.") for _ in "12")
-        lagging.tick()
-        third = self.send_with_one_id(lagging, "One.")
-        lagging.tick()
-        doubles = lagging.fern.show(first.number)["doubles"]
-        assert doubles == [f"post:{each.number}" for each in (second, third)]
+    @pytest.mark.parametrize("recorded", [(), ("post:2",), ("post:3",), ("post:2", "post:3")])
+    def test_doubles_are_listed_oldest_first_whichever_are_recorded(self, recorded):
+        same = {"title": "T", "body": "request_id: a\n\nB", "account": 7}
+        copies = [same | {"number": n, "created_at": f"2026-01-01T00:00:0{n}Z"} for n in (1, 2, 3)]
+        assert posts.sort_copies(copies, {"post:1"}, recorded) == [copies]
 
     def test_a_recorded_double_belongs_to_one_post(self, lagging):
         first, double = (self.send_with_one_id(lagging, "One.") for _ in "12")
