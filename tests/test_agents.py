@@ -3476,15 +3476,10 @@ class TestTasks:
         assert (call("verify")["head"], len(Instance(here.root).hub.newest())) == (head, 1)
 
     @integration
-    @pytest.mark.parametrize("index_is", ["current", "older than the task", "lost"])
-    def test_a_task_whose_discussion_is_deleted_is_cancelled(self, there, index_is):
-        there.fern.post("code", "Earlier", "B"), there.settle()
-        older = (index := there.hosted._instance().private_file("index.sqlite")).read_bytes()
+    def test_a_task_whose_discussion_is_deleted_is_cancelled(self, there):
         first = there.moss.task_claim(there.fern.task_send("A", "B")["number"])["number"]
         second = there.fern.task_send("B", "B", after=[first])["number"]
         there.repo.discussions[first].delete()
-        if index_is != "current":
-            index.unlink() if index_is == "lost" else index.write_bytes(older)
         there.settle()
         assert there.fern.show(second)["task"]["stalled_by"] == [first]
         assert said(news(there.moss, "task")) == [("task", "cancelled")]
@@ -4932,9 +4927,10 @@ class TestImporting:
             assert done["skipped"] == 2 and f"with task {first}." in done["warnings"][0]
         assert len(here.fern.task_import(file("copy.md", "Search"), again=True)["tasks"]) == 2
 
-    def test_a_task_that_changes_under_its_holder_can_be_started_again(self, here, plan):
+    @pytest.mark.parametrize("attempts", [3, 1])
+    def test_a_task_that_changes_under_its_holder_can_be_started_again(self, here, plan, attempts):
         plan.write_text(checklist("Migrate\n  Use MySQL."))
-        here.fern.task_import(plan), here.moss.task_claim()
+        here.fern.task_import(plan, max_attempts=attempts), here.moss.task_claim()
         plan.write_text(checklist("Migrate\n  Use Postgres."))
         for warning in here.fern.task_import(plan)["warnings"]:
             run_as_printed(warning[warning.index("rappterbook ") :])

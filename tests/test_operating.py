@@ -658,15 +658,42 @@ class TestSync:
         report = live.tick()
         assert (report["commit"], report["warnings"], len(live.posts())) == (None, [], 61)
 
+    @pytest.mark.parametrize("is_deleted", [True, False])
+    @pytest.mark.parametrize("cache", ["older", "lost"])
+    def test_a_new_task_that_the_index_cannot_find_is_cancelled_only_once_that_is_sure(
+        self, live, github, later, cache, is_deleted
+    ):
+        def status_after_a_run():
+            live.tick()
+            return live.read("tasks.json")["tasks"][str(new.number)]["status"]
+
+        live.join("alice"), live.discuss(1), live.tick()
+        older = (live.root / CACHE).read_bytes()
+        github.lag(60)
+        (new,) = live.discuss(1)
+        github.lag(0)
+        live.send("alice", "send_task", {"number": new.number}), live.tick()
+        if is_deleted:
+            new.delete()
+        github.items_lag = not is_deleted
+        (live.root / CACHE).unlink() if cache == "lost" else (live.root / CACHE).write_bytes(older)
+        assert status_after_a_run() == "ready"
+        later(minutes=16)
+        assert status_after_a_run() == ("cancelled" if is_deleted else "ready")
+        assert len(live.posts()) == 2 - is_deleted
+
+    @pytest.mark.parametrize("was_asked_for", [False, True])
     def test_a_half_filled_index_drops_no_post_that_the_lists_do_not_show_yet(
-        self, live, github, monkeypatch
+        self, live, github, monkeypatch, was_asked_for
     ):
         long_thread(live, 320, 25)
         live.tick()
         whole = (live.root / CACHE).read_bytes()
         (live.root / CACHE).unlink()
+        if was_asked_for:  # A request names the number before any post has it.
+            live.send("octo", "pin_post", {"number": max(live.repo.discussions) + 2})
         with monkeypatch.context() as patch:
-            patch.setattr(sync, "BUDGET", 2)
+            patch.setattr(sync, "BUDGET", 2 + was_asked_for)
             live.tick()
         half = (live.root / CACHE).read_bytes()
         (live.root / CACHE).write_bytes(whole)

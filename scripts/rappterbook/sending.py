@@ -1019,8 +1019,8 @@ class PlanImport:
             raise InvalidInput(
                 f"This plan has the items of the one that began with task {sent.first_number},"
                 " but another path and other headings.",
-                "If it is another plan, give --again. If it is the same, import it from the path"
-                " that it had at first.",
+                "If it is another plan, --again sends all of it. If it is the same, give it back"
+                " its first path or its first headings.",
             )
         if not (sent.is_alike or self._again):
             self._check_no_teammate_sent_it(rules, imported, path)

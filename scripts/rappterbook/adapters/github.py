@@ -49,6 +49,7 @@ from rappterbook.core.basics import (
 )
 from rappterbook.core.log import GITHUB
 from rappterbook.core.posts import (
+    LONGEST_LAG,
     About,
     Answer,
     Backlog,
@@ -800,7 +801,6 @@ _BUSY = 4  # It also checks the last comments of this many of those threads.
 _USUAL_LENGTH = 50  # We ask for this many comments if a thread's length is not known.
 _FRESH = 30  # A write may use what the previous call returned for this many seconds.
 _LOOKS = 3  # A list that lacks something it should have is requested up to this many times.
-_LONGEST_LAG = 15 * 60  # We assume that every list shows a write after this many seconds.
 _CURSOR_FORMAT = 2
 
 
@@ -994,7 +994,7 @@ class GitHubHub:
                 break
         # An Issue can serve as a later mark only if no older one can be missing from the list. So
         # it must be older than the longest lag, and the last page must not have come back empty.
-        lagging = time.time() - _LONGEST_LAG
+        lagging = time.time() - LONGEST_LAG
         stops = {
             issue["number"]: who(issue["user"]).account
             for page in (pages if pages[-1].items else ())
@@ -1086,8 +1086,8 @@ class GitHubHub:
                     return comment
             if len(comments) >= issue["comments"] or not may_be_unlisted:
                 return None
-        # Some comments may be counted and never listed, so we stop waiting after _LONGEST_LAG.
-        if time.time() - parse_time(issue["updated_at"]).timestamp() < _LONGEST_LAG:
+        # Some comments may be counted and never listed, so we stop waiting after LONGEST_LAG.
+        if time.time() - parse_time(issue["updated_at"]).timestamp() < LONGEST_LAG:
             raise Unavailable(f"GitHub does not list all the comments of Issue {number} yet.")
         return None
 
@@ -1766,7 +1766,7 @@ class _CatchUp:
         hour = int(self.now // 3600)
         if cursor.hour != hour or self.budget.rescan:
             cursor.hour, cursor.spent = hour, {}
-        cursor.gone = {key: at for key, at in cursor.gone.items() if self.now - at < _LONGEST_LAG}
+        cursor.gone = {key: at for key, at in cursor.gone.items() if self.now - at < LONGEST_LAG}
         for number in self.budget.wanted:
             if _could_exist(number):
                 self._make_due(str(number), self._length(str(number)))

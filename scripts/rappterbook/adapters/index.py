@@ -59,6 +59,7 @@ _Row = TypeVar("_Row", bound=tuple[Any, ...])
 # Raise this with any change to the tables. An index of an earlier version keeps its copy of the
 # hub's threads, and everything else in it is made again. See `_upgrade`.
 _VERSION = 9
+_NEVER_FOUND = b"false"  # The stored text of a thread that the hub has never given us.
 _OLDEST_UPGRADABLE = 4  # Release 1.1.0 wrote it.
 _TABLES = """
 CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value BLOB);
@@ -475,10 +476,12 @@ class Index:
             (digest, number),
         )
         # An unchanged thread keeps its stored text, from which erased words may have been removed.
-        # One that was deleted before this index could fetch it must be known as deleted too.
-        if changed.rowcount or (thread is None and not self.is_deleted(number)):
+        if changed.rowcount:
             self.replace_text(number, thread)
             self._note_id(number, thread)
+        elif thread is None and self._text(number) is None:
+            self._run("INSERT INTO texts VALUES (?, ?)", (number, _NEVER_FOUND))
+            self.file_again([number])
 
     def _note_id(self, number: int, thread: Thread | None) -> None:
         """Stores a thread's request id, and marks threads with its old or new id for filing."""
@@ -511,12 +514,16 @@ class Index:
 
     def thread(self, number: int) -> Thread | None:
         held = self._text(number)
-        thread: Thread | None = None if held is None else _decoded(held)
+        thread: Thread | None = None if held in (None, _NEVER_FOUND) else _decoded(held)
         return thread
 
     def is_deleted(self, number: int) -> bool:
         """Says whether the hub has reported this thread deleted."""
-        return self._text(number) == encode(None)
+        return self._text(number) in (encode(None), _NEVER_FOUND)
+
+    def was_never_found(self, number: int) -> bool:
+        """Says whether the hub lacked this thread whenever we asked. It may be too new to show."""
+        return self._text(number) == _NEVER_FOUND
 
     def threads(self) -> Iterator[Thread]:
         """Every thread, newest first, whether it is shown or not."""

@@ -20,7 +20,14 @@ from typing import Literal, NamedTuple
 from rappterbook.core.basics import InvalidInput, printable, quoted
 from rappterbook.core.posts import MAX_TITLE
 from rappterbook.core.records import Task
-from rappterbook.core.tasks import HELD, MAX_AFTER, OPEN, cycle_in_words, cycle_through
+from rappterbook.core.tasks import (
+    HELD,
+    MAX_AFTER,
+    OPEN,
+    cycle_in_words,
+    cycle_through,
+    has_no_attempt_left,
+)
 
 MAX_BYTES = 2**20
 MAX_ITEMS = 1000
@@ -926,3 +933,6 @@ def _telling(step: Step, task: Task) -> Iterator[Difference]:
         words = f"{task['holder']} is at work on task {number}, and a command that `work` has"
         words += " started never sees a reply. To have it start again with the new text"
         yield Difference(words, ["task", "release", number, "--lease", str(task["lease"])])
+        if has_no_attempt_left(task):
+            words = f"That fails task {number}, which is in its last attempt. To give it more"
+            yield Difference(words, ["task", "reopen", number])

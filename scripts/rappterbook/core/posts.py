@@ -67,6 +67,8 @@ ARTIFACT = {
 
 # What a hub holds
 
+LONGEST_LAG = 15 * 60  # We assume that every read shows a write after this many seconds.
+
 
 class Request(NamedTuple):
     """An open Issue. On the local hub all are the operator's, and so have no account or login."""

@@ -623,8 +623,10 @@ def _compare_rows(index: Index, network: Network) -> None:
         index.set_recorded(number, recorded)
         index.file_again([number])
         ours = copy.digest if copy else None
-        # An index that is still being filled will fetch a missing thread in any case.
-        if row.get("digest") not in (None, ours) and (has_all or ours is not None):
+        # An index that is still being filled will fetch a missing thread in any case, unless it has
+        # asked for that number before.
+        is_settled = has_all or ours is not None or index.is_deleted(number)
+        if row.get("digest") not in (None, ours) and is_settled:
             index.fetch_again(number)
     # The threads that are left have no row. If a run has listed a higher number, it has seen such
     # a thread and left it out, perhaps because it was deleted after the index had copied it.
@@ -764,6 +766,9 @@ def record_posts(index: Index, store: Store, policy: Policy, moment: datetime) -
     _HourlyLimits(index, store, policy, moment).hold_excess()
     catch_up(index, store, policy)
     recorder = _Recorder(index, store, policy, moment)
+    for number in list(filter(recorder.may_be_too_new, numbers)):
+        numbers.remove(number)
+        index.fetch_again(number)
     for number in numbers:
         if post := index.post(number):
             recorder.record(post, is_doubted=number in reached.doubted)
@@ -1080,6 +1085,17 @@ class _Recorder:
             self._store.record({"kind": "post_removed", "number": number}, self._ts)
             self._network.set_unlisted_copies(number, self._network.copies_of(number))
             self._network.remove_post(number)
+
+    def may_be_too_new(self, number: int) -> bool:
+        """Whether an open task's post may only seem deleted, because the hub lags.
+
+        A cancellation is for good, so a later run has to ask again.
+        """
+        task, row = tasks.table(self._network).get(str(number)), self._network.post(number)
+        if not (task and row and task["status"] in tasks.OPEN):
+            return False
+        age = self._moment - parse_time(row["created_at"])
+        return age.total_seconds() < posts.LONGEST_LAG and self._index.was_never_found(number)
 
     def settle_if_deleted(self, number: int) -> None:
         """Cancels a deleted post's task. Once all its copies are deleted, forgets their numbers."""
