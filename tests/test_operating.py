@@ -1463,11 +1463,12 @@ class TestListsThatLag:
         assert [post["title"] for post in live.posts()] == ["Edited", "Post 2"]
         assert len(live.log("post")) == 3
 
-    @pytest.mark.parametrize("is_seen_first", [True, False])
-    def test_an_edit_of_a_double_edits_the_message_once_a_run_has_seen_both(
-        self, live, is_seen_first
+    @pytest.mark.parametrize(("is_seen_first", "is_ours"), [(1, 0), (0, 0), (0, 1)])
+    def test_an_edit_of_a_double_edits_the_message_if_that_is_surely_a_retry(
+        self, live, is_seen_first, is_ours
     ):
-        text = "request_id: a\n\n"
+        live.join("alice"), live.tick()
+        text = compose("alice", "X", tag=7)[:-1] if is_ours else "request_id: a\n\n"
         first, second = (live.repo.discuss(live.alice, "Old", f"{text}Old") for _ in "12")
         _, comment = (first.comment(live.alice, f"{text}Old") for _ in "12")
         if is_seen_first:
@@ -1477,7 +1478,7 @@ class TestListsThatLag:
         shown = [json.loads(file.read_bytes()) for file in live.build().glob("api/post/*.json")]
         texts = [[p["title"], p["body"], *(c["body"] for c in p["comments"])] for p in shown]
         apart = [["New", "New"], ["Old", "Old", "Old", "New"]]
-        assert sorted(texts) == ([["New"] * 3] if is_seen_first else apart)
+        assert sorted(texts) == ([["New"] * 3] if is_seen_first or is_ours else apart)
 
     def test_a_run_says_that_issues_are_switched_off(self, live):
         live.repo.has_issues = False

@@ -662,6 +662,7 @@ def sort_copies(
 
     A double's edit replaces the text that is shown. So a message that is already edited when it is
     first seen becomes a double only if that changes nothing: it may be new words under an old id.
+    Our own clients refuse to send those, so what they have sent is taken for a retry.
     """
 
     def precedence(message: _Raw) -> tuple[bool, bool, datetime]:
@@ -678,8 +679,9 @@ def sort_copies(
         if key in known_doubles:
             (group or _last_begun_before(message, with_same_id)).append(message)
             continue
-        if not group and with_same_id and "edited_at" in with_same_id[-1][0]:
-            group = with_same_id[-1]
+        latest = with_same_id[-1] if with_same_id else None
+        if not group and latest and ("edited_at" in latest[0] or _is_our_edit(message)):
+            group = latest
         if group and key not in settled and _may_repeat(message, group[0]):
             group.append(message)
         else:
@@ -703,7 +705,12 @@ def _last_begun_before(double: _Raw, groups: Sequence[list[_Raw]]) -> list[_Raw]
 def _may_repeat(message: Thread | Message, shown: Thread | Message) -> bool:
     """Whether a message is close enough in time to be a double, and would replace no text."""
     replaces_text = "edited_at" in message and _all_words(message) != _all_words(shown)
-    return _within_a_day(message, shown) and not replaces_text
+    return _within_a_day(message, shown) and (_is_our_edit(message) or not replaces_text)
+
+
+def _is_our_edit(message: Thread | Message) -> bool:
+    """Whether one of our clients has sent a message, and it has been edited since."""
+    return "edited_at" in message and bool(_TAG_AS_BLANKS.match(message["body"]))
 
 
 def _all_words(message: Thread | Message) -> bytes:
