@@ -17,6 +17,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 import tracemalloc
 import urllib.request
@@ -1047,8 +1048,7 @@ class TestProjectShape:
 
         of_the_shape = "12_4_no or 12_5 or 12_9 or 5_1 or least_permissions or Schema"
         files = ["tests/test_contract.py", "tests/test_operating.py"]
-        command = [sys.executable, "-m", "pytest", "--assert=plain", *files, "-k", of_the_shape]
-        done = run(*command, "-v", cwd=live, env={"PYTEST_ADDOPTS": ""})
+        done = run_pytest(live, "--assert=plain", *files, "-k", of_the_shape, "-v")
         assert done.returncode == 0, done.stdout
         assert re.search("12_9.* PASSED", done.stdout) and "least_permissions" in done.stdout
 
@@ -1071,11 +1071,22 @@ class TestProjectShape:
         assert (mine.files(), git(mine.root, "status", "--porcelain")) == (before, "")
 
 
+def run_pytest(folder, *flags, **variables):
+    """Runs pytest inside a test.
+
+    It gets a temporary folder of its own. Otherwise it would end by deleting what earlier runs of
+    the whole suite have left on this machine, which can take minutes.
+    """
+    with tempfile.TemporaryDirectory() as scratch:
+        command = sys.executable, "-m", "pytest", f"--basetemp={scratch}", *flags
+        return run(*command, cwd=folder, env={"PYTEST_ADDOPTS": "", **variables})
+
+
 def run_tests(folder, lines, *flags):
     """Runs a file of tests under this suite's own rules."""
     (folder / "test_x.py").write_text("\n".join(["import pytest", *lines]))
-    env = {"PYTHONPATH": f"{ROOT / 'tests'}:{ROOT / 'scripts'}", "PYTEST_ADDOPTS": ""}
-    return run(sys.executable, "-m", "pytest", "-p", "conftest", *flags, cwd=folder, env=env)
+    path = f"{ROOT / 'tests'}:{ROOT / 'scripts'}"
+    return run_pytest(folder, "-p", "conftest", *flags, PYTHONPATH=path)
 
 
 class TestRulesOfTheSuite:
@@ -1096,6 +1107,12 @@ class TestRulesOfTheSuite:
         failed = re.findall(r"(?m)^(?:FAILED|ERROR) (\S+)", done.stdout)
         assert failed == ["test_x.py::test_judge", "test_x.py::test_excused", "test_y.py"]
         assert (done.returncode, "4 skipped" in done.stdout) == (1, True)
+
+    @integration
+    def test_a_run_inside_a_test_does_not_clear_away_earlier_runs(self, tmp_path, monkeypatch):
+        monkeypatch.setenv("PYTEST_DEBUG_TEMPROOT", str(tmp_path))
+        assert run_tests(tmp_path, ["def test_x(tmp_path): assert 1"]).returncode == 0
+        assert list(tmp_path.glob("pytest-of-*")) == []
 
     @integration
     def test_a_skipped_test_does_not_count_for_its_row(self, tmp_path):
