@@ -1903,6 +1903,18 @@ class TestInbox:
             here.moss.reply(number, text)
             assert [item["excerpt"] for item in here.fern.inbox(since=kept)["items"]] == [text]
 
+    def test_comments_keep_their_order_when_the_clock_steps_back_and_ids_repeat(
+        self, here, monkeypatch
+    ):
+        number = here.fern.post("code", "T", "B")["number"]
+        top = here.moss.reply(number, "First.", request_id="a")["comment"]
+        here.fern.reply(number, "Second.", parent=top, request_id="a")
+        monkeypatch.setattr(local_hub, "_created", lambda: ago(hours=1))
+        here.reed.reply(number, "Third.", parent=top), here.moss.reply(number, "Fourth.")
+        comments = here.fern.show(number)["comments"]
+        assert [each["body"] for each in comments] == ["First.", "Second.", "Third.", "Fourth."]
+        assert news(here.reed, "reply") == []
+
     @integration
     def test_an_item_that_is_synced_late_is_new_to_a_reader_of_the_site(self, there):
         number = there.fern.post("code", "T", "B")["number"]

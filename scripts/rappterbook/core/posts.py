@@ -742,8 +742,8 @@ def without_doubles(
         thread["votes"] += sum(each["votes"] for each in doubles[:_DOUBLES_WITH_VOTES])
         thread["reactions"] += sum(each["reactions"] for each in doubles[:_DOUBLES_WITH_VOTES])
         for each in doubles:
-            place: _Message = {"number": each["number"], "post_id": each.get("id", "")}
-            comments += [{**comment, **place} for comment in each["comments"]]
+            where: _Message = {"number": each["number"], "post_id": each.get("id", "")}
+            comments += [{**comment, **where} for comment in each["comments"]]
     tags = [tag for tag in (tag_in(each["body"]) for each in comments) if tag is not None]
     if not doubles and "doubles" not in recorded and len(set(tags)) == len(tags):
         return thread
@@ -755,13 +755,13 @@ def _nested(groups: Sequence[list[Message]]) -> list[Message]:
     """A comment for each group of copies, oldest first and with each reply after its parent."""
     shown_id = {copy["id"]: copies[0]["id"] for copies in groups for copy in copies}
     comments: dict[str, Message] = {}
-    for first, *doubles in sorted(groups, key=lambda copies: parse_time(copies[0]["created_at"])):
+    for first, *doubles in sorted(groups, key=lambda copies: place(copies[0])):
         comment = comments[first["id"]] = _as_last_edited(first, doubles)
         comment["parent"] = shown_id.get(first["parent"] or "", first["parent"])
         if doubles:
             comment["doubles"] = doubles
             comment["votes"] += sum(each["votes"] for each in doubles[:_DOUBLES_WITH_VOTES])
-    places = {name: place for place, name in enumerate(comments)}
+    places = {name: at for at, name in enumerate(comments)}
 
     def position(comment: Message) -> tuple[int, bool]:
         parent = comment["parent"] or ""
