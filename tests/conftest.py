@@ -556,7 +556,7 @@ def filed(network, shown=(), log=(), site=SITE, head=None):
         filing.follow(log, {"seq": len(log), "receipts_from": "~"})
         filing.pokes()
         for place, each in enumerate(reversed(shown), 1):
-            filing.post(place, posts.Shown(each), {})
+            filing.post(place, posts.Shown(each), {}, {})
     views = Views(site, index, network, Policy(), head or {"seq": 7, "hash": "ab"}, START, True)
     views.keep_open = stack
     return views

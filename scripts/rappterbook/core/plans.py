@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, groupby
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeVar
 
 from rappterbook.core.basics import InvalidInput, printable, quoted
 from rappterbook.core.posts import MAX_TITLE
@@ -68,6 +68,8 @@ _MENTION = re.compile(
 )
 # What follows a number that is a quantity, as in "give up after 1.5 seconds".
 _UNIT = re.compile(r"\s*%|[ -]+(?!(?:is|are|has|have)\b)[A-Za-z]")
+
+_T = TypeVar("_T")
 
 
 class Step(NamedTuple):
@@ -495,6 +497,17 @@ def _until(end: str, lines: Iterator[tuple[int, str]], opened_at: int, what: str
 # What waits for what
 
 
+def _upstream(waits_for: Mapping[_T, Sequence[_T]]) -> dict[_T, set[_T]]:
+    """Returns all that each item waits for, however indirectly.
+
+    `waits_for` must have each item after those that it waits for.
+    """
+    upstream: dict[_T, set[_T]] = {}
+    for item, earlier in waits_for.items():
+        upstream[item] = {*earlier}.union(*(upstream[each] for each in earlier))
+    return upstream
+
+
 def _in_sequence(leaves: Sequence[_Item]) -> dict[_Item, list[_Item]]:
     """Makes each item wait for the previous item, or for the whole previous group of [P] items."""
     waits_for: dict[_Item, list[_Item]] = {}
@@ -552,14 +565,12 @@ class _Labels:
         Such words may be a dependency that we cannot read. `waits_for` has each item after those
         that it waits for.
         """
-        upstream: dict[_Item, set[_Item]] = {}
-        for item, earlier in waits_for.items():
-            upstream[item] = {item}.union(*(upstream[each] for each in earlier))
+        upstream = _upstream(waits_for)
         for item in (leaf for leaf in self._leaves if not leaf.is_ticked):
             text = "\n".join([item.title, *item.prose])
             for label in dict.fromkeys(filter(None, _MENTION.findall(text))):
                 other, *namesakes = self._by_label.get(label, [item])
-                is_open = not (namesakes or other.is_heading or other.is_ticked)
+                is_open = not (namesakes or other is item or other.is_heading or other.is_ticked)
                 if is_open and other not in upstream[item] and item not in upstream[other]:
                     yield item.line, label
 
@@ -800,9 +811,8 @@ def _in_order(plan: Plan, sent: Sent) -> Iterator[Difference]:
     done = {task["number"] for task in sent.every_task if task["status"] == "done"}
     unfinished = {task["number"] for task in sent.every_task} - done
     needed, leads_to = _steps_needed(plan, sent), _last_steps_awaited(plan, sent)
-    upstream: dict[str, set[str]] = {}
+    upstream = _upstream({step.key: step.after for step in plan.steps})
     for place, step in enumerate(plan.steps):
-        upstream[step.key] = {*step.after}.union(*(upstream[key] for key in step.after))
         task = sent.tasks.get(step.key)
         if not task or task["status"] not in OPEN:
             continue
@@ -853,9 +863,11 @@ def _steps_needed(plan: Plan, sent: Sent) -> dict[str, list[str]]:
 
 
 def _last_steps_awaited(plan: Plan, sent: Sent) -> dict[int, int]:
-    """Finds the tasks whose links no edit will mend, and that lead by those to an open step.
+    """Finds the tasks that the import will not edit, but that wait for one of the open steps.
 
-    It maps each one's number to the place in `plan.steps` of the last open step that it leads to.
+    Such a task has ended, or has left the plan, and it may wait for the step through others of its
+    kind. Making an earlier step wait for it could close a cycle. The result maps its number to the
+    position in `plan.steps` of the last open step that it waits for.
     """
     places = {
         task["number"]: place
@@ -879,8 +891,9 @@ def _last_steps_awaited(plan: Plan, sent: Sent) -> dict[int, int]:
 def _is_changed(step: Step, task: Task, comments: Iterable[str], has_labels: bool) -> bool:
     """Whether an item differs from the last text that its task's thread has been given.
 
-    New headings are no reason to do a finished task again, so they count only for another. In a
-    plan that `has_labels`, a new label is no change. In any other, it is a word such as "404".
+    New headings count as a change unless the task is done, since they are no reason to do it again.
+    If the plan `has_labels`, a new label is no change. Otherwise what looks like a label is a word
+    of the title, such as "404", and counts.
     """
     has_headings = task["status"] != "done"
     told = [text for text in comments if text.startswith(_NOW_READS)]

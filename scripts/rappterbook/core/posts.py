@@ -703,7 +703,10 @@ def _last_begun_before(double: _Raw, groups: Sequence[list[_Raw]]) -> list[_Raw]
 
 
 def _may_repeat(message: Thread | Message, shown: Thread | Message) -> bool:
-    """Whether a message is close enough in time to be a double, and would replace no text."""
+    """Whether a message is close enough in time to be a double, and is safe to treat as one.
+
+    It is safe if it would not replace the text that is shown, or if one of our clients sent it.
+    """
     replaces_text = "edited_at" in message and _all_words(message) != _all_words(shown)
     return _within_a_day(message, shown) and (_is_our_edit(message) or not replaces_text)
 
@@ -850,6 +853,10 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
                 return None
         return authored
 
+    def is_exempt(message: Message) -> bool:
+        """As on GitHub itself, whoever runs the place may still write in a locked thread."""
+        return "id" in thread and policy.is_operator(message["account"], message["login"])
+
     header = read_header(thread["body"])
     subjects.update(Subject.channel(slug) for slug in (header.channel, thread["category"]) if slug)
     channel = _channel(header, thread, network, recorded)
@@ -862,9 +869,7 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
     elsewhere = {each["id"]: each["post_id"] for each in thread["comments"] if "post_id" in each}
     for message in thread["comments"]:
         key, parent = message["id"], message["parent"]
-        # As on GitHub itself, whoever runs the place may still write in a locked thread.
-        is_exempt = "id" in thread and policy.is_operator(message["account"], message["login"])
-        too_late = lock and _is_after(message, lock) and not is_exempt
+        too_late = lock and _is_after(message, lock) and not is_exempt(message)
         if not too_late and (said := shown(message, read_header(message["body"]), key)):
             comments[key] = {"id": key, "parent": parent if parent in comments else None, **said}
             if parent not in comments and (lost := parent or message.get("lost_parent")):
@@ -948,11 +953,6 @@ def _channel(header: Header, thread: Thread, network: Network, recorded: PostRow
         return header.channel
     category = thread["category"] if thread["category"] in network.channels else DEFAULT_CHANNEL
     return str(recorded.get("imported_channel") or category)
-
-
-def doubles_of(row: PostRow) -> Iterator[int]:
-    """Yields the numbers of the threads that a post's row records as its doubles."""
-    return filter(None, (MessageKey(key).post_number for key in row.get("doubles", ())))
 
 
 def recorded_in(row: PostRow | None) -> PostRow:

@@ -233,7 +233,9 @@ class Meta(TypedDict, total=False):
     highest: int
     highest_comment: int  # The highest comment number that a local hub is known to have issued.
     unlisted_up_to: int  # The rows up to this number were dropped because the file was full.
-    unlisted_copies: list[list[int]]  # Of each doubled post that has lost its row: every number.
+    # A post's row names its doubles, but a post that is hidden or deleted has no row. For each such
+    # post with doubles, this lists its own number and then theirs, so that they stay unshown.
+    unlisted_copies: list[list[int]]
     seeds: Literal["pending", "published"]  # Whether the founders' first posts are on the hub.
 
 

@@ -30,7 +30,7 @@ from rappterbook.core.basics import (
     printable,
 )
 from rappterbook.core.intake import Pending
-from rappterbook.core.posts import Thread, doubles_of
+from rappterbook.core.posts import Thread
 from rappterbook.core.records import Delta, Entry
 from rappterbook.core.rules import Rules, redacts, request_key
 from rappterbook.core.state import Network
@@ -144,8 +144,7 @@ def has_comment(
     network: Network, read_thread: Callable[[int], Thread | None], number: int, comment: str
 ) -> bool | None:
     """Whether a post, or a double of it, has this comment. It is None if one cannot be read."""
-    row = network.post_or_original(number) or {}
-    threads = [read_thread(each) for each in (row.get("number", number), *doubles_of(row))]
+    threads = list(map(read_thread, network.copies_of(number)))
     if any(each["id"] == comment for thread in threads if thread for each in thread["comments"]):
         return True
     return None if None in threads else False

@@ -85,8 +85,8 @@ class Progress(NamedTuple):
     about: About = {}
     waiting: Sequence[int] = ()
     read_at_end: Sequence[int] = ()
-    # These threads are in `waiting`, and another run has recorded a different version of each. Even
-    # with its end read, the index's copy may be the older further up.
+    # Another run has recorded these threads differently from how this index has them, and they are
+    # still in `waiting`. Until one is read whole, its earlier comments here may be out of date.
     doubted: Sequence[int] = ()
 
 
@@ -206,6 +206,13 @@ def _keep_changes(index: Index, step: Changes) -> None:
 # Filing
 
 
+class _History(NamedTuple):
+    """What earlier runs have recorded of a thread."""
+
+    recorded: PostRow  # See `posts.recorded_in`.
+    arrivals: Mapping[str, str]  # The cursor of each logged message, by its key.
+
+
 class Filing:
     """Decides what readers see of threads, pokes and log entries, and puts that in the index.
 
@@ -254,30 +261,34 @@ class Filing:
 
     def thread(self, number: int) -> None:
         """Files the index's copy of a thread, or removes what was filed if there is no copy."""
-        # A post depends on its doubles, even on one that no longer has its request id.
-        first = self._copies(number)[0]
-        if first != number and self._index.thread(first):
-            self._one_thread(first)
-        self._one_thread(number)
-
-    def _copies(self, number: int) -> list[int]:
-        """`Network.copies_of`, but without searching the rows for a thread that is no copy."""
         thread = self._index.thread(number)
+        # A post depends on its doubles, even on one that no longer has its request id.
+        first = self._copies(number, thread)[0]
+        if first != number and (original := self._index.thread(first)):
+            self._one_thread(first, original)
+        self._one_thread(number, thread)
+
+    def _copies(self, number: int, thread: Thread | None) -> list[int]:
+        """`Network.copies_of`, but without searching the rows for a thread that is no copy."""
         if thread and "edited_at" not in thread and posts.tag_in(thread["body"]) is None:
             return [number]
         return self._network.copies_of(number)
 
-    def _one_thread(self, number: int) -> None:
-        index, network, policy = self._index, self._network, self._policy
-        if thread := self.cleaned(number):
+    def _one_thread(self, number: int, stored: Thread | None) -> None:
+        index = self._index
+        history = self._history(number) if stored else None
+        if stored and history and (thread := self._clean(stored, history)):
             accounts: dict[str, int | None] = {MessageKey.post(number): thread["account"]}
             accounts |= {MessageKey.comment(m["id"]): m["account"] for m in thread["comments"]}
-            shown = posts.attribute(thread, network, policy, index.recorded(number))
-            reused = posts.reused_ids(thread, index.arrivals(number), index.recorded(number))
-            self.post(number, shown._replace(reused_ids=reused), accounts)
+            shown = posts.attribute(thread, self._network, self._policy, history.recorded)
+            reused = posts.reused_ids(thread, history.arrivals, history.recorded)
+            self.post(number, shown._replace(reused_ids=reused), accounts, history.arrivals)
         elif index.has_filed(number):
-            self.post(number, Shown(None), {})
+            self.post(number, Shown(None), {}, {})
         index.mark_filed(number)
+
+    def _history(self, number: int) -> _History:
+        return _History(self._index.recorded(number), self._index.arrivals(number))
 
     def authors(self, number: int) -> dict[str | None, str]:
         """Returns the author of each message in a thread that is shown, hidden or held back.
@@ -304,28 +315,31 @@ class Filing:
     def cleaned(self, number: int) -> Thread | None:
         """Returns the index's copy of a thread, without erased text and without doubles."""
         thread = self._index.thread(number)
-        if thread and self._erased:
-            thread = posts.without_words_of(thread, self._erased, self._network, self._policy)
-            self._index.replace_text(number, thread)
-        return self._without_doubles(thread) if thread else None
+        return self._clean(thread, self._history(number)) if thread else None
 
-    def _without_doubles(self, thread: Thread) -> Thread | None:
+    def _clean(self, thread: Thread, history: _History) -> Thread | None:
+        if self._erased:
+            thread = posts.without_words_of(thread, self._erased, self._network, self._policy)
+            self._index.replace_text(thread["number"], thread)
+        return self._without_doubles(thread, history)
+
+    def _without_doubles(self, thread: Thread, history: _History) -> Thread | None:
         """Returns the thread with its doubles merged, or None if it is itself a double.
 
         A recorded double stays one even if the first copy has gone, or it would be delivered again.
         """
         index, number = self._index, thread["number"]
-        first, *recorded = self._copies(number)
+        first, *recorded = self._copies(number, thread)
         if first != number:
             return None
-        with_same_id = index.sent_as(posts.sent_as(thread["account"], thread["body"]))
+        name = posts.sent_as(thread["account"], thread["body"])
         doubles: list[Thread] = []
-        if len(with_same_id) > 1:
+        if name and len(sent := index.sent_as(name)) > 1:
             # A double that is recorded under another post stays that post's, whatever it says now.
             with_same_id = [
                 each
-                for each in with_same_id
-                if self._copies(each["number"])[0] in (number, each["number"])
+                for each in sent
+                if self._copies(each["number"], each)[0] in (number, each["number"])
             ]
             numbers = [each["number"] for each in with_same_id]
             listed = {MessageKey.post(each) for each in numbers if self._has_been_listed(each)}
@@ -337,18 +351,25 @@ class Filing:
         # An edit may have taken the request id out of a copy's header.
         others = set(recorded).difference(each["number"] for each in doubles)
         doubles += filter(None, map(index.thread, sorted(others)))
-        return posts.without_doubles(
-            thread, doubles, index.recorded(number), index.arrivals(number)
-        )
+        return posts.without_doubles(thread, doubles, history.recorded, history.arrivals)
 
     def _has_been_listed(self, number: int) -> bool:
         """Whether a run has listed a post, though a moderator may have hidden it since."""
         is_hidden = DecisionKey.message("hide", number) in self._network.decisions
         return is_hidden or self._network.post(number) is not None
 
-    def post(self, number: int, shown: Shown, accounts: Mapping[str, int | None]) -> None:
-        """Files what is shown of a thread. `accounts` has each message's account by its key."""
-        arrivals, start = self._index.arrivals(number), parse_time(self._start["ts"])
+    def post(
+        self,
+        number: int,
+        shown: Shown,
+        accounts: Mapping[str, int | None],
+        arrivals: Mapping[str, str],
+    ) -> None:
+        """Files what is shown of a thread.
+
+        By a message's key, `accounts` has its account, and `arrivals` its cursor if it is logged.
+        """
+        start = parse_time(self._start["ts"])
         new_keys: set[MessageKey] = set()
 
         def cursor(key: str, ts: str) -> str:
@@ -495,7 +516,7 @@ def file_posts(index: Index, store: Store, policy: Policy, shown: Iterable[Post]
     start: NumberedFrom = {"seq": store.numbered_from["seq"], "ts": _FOR_EVER}
     filing = Filing(index, store.network, policy, store.ledger.seq, start)
     for place, post in enumerate(shown, 1):
-        filing.post(place, Shown(post), {})
+        filing.post(place, Shown(post), {}, {})
 
 
 # From the state and its log into the index
