@@ -1903,12 +1903,13 @@ class TestInbox:
             here.moss.reply(number, text)
             assert [item["excerpt"] for item in here.fern.inbox(since=kept)["items"]] == [text]
 
-    def test_comments_keep_their_order_when_the_clock_steps_back_and_ids_repeat(
-        self, here, monkeypatch
+    @pytest.mark.parametrize("second_id", ["a", "b"])
+    def test_comments_keep_their_order_when_the_clock_steps_back(
+        self, here, monkeypatch, second_id
     ):
         number = here.fern.post("code", "T", "B")["number"]
         top = here.moss.reply(number, "First.", request_id="a")["comment"]
-        here.fern.reply(number, "Second.", parent=top, request_id="a")
+        here.fern.reply(number, "Second.", parent=top, request_id=second_id)
         monkeypatch.setattr(local_hub, "_created", lambda: ago(hours=1))
         here.reed.reply(number, "Third.", parent=top), here.moss.reply(number, "Fourth.")
         comments = here.fern.show(number)["comments"]

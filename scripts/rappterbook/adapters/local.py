@@ -86,10 +86,8 @@ _STAND_INS = (
     "CREATE TEMP VIEW posts AS SELECT *, NULL AS edited FROM main.posts;"
     "CREATE TEMP VIEW comments AS SELECT *, NULL AS edited FROM main.comments"
 )
-_COMMENTS_IN_ORDER = """
-SELECT c.* FROM comments c JOIN comments root ON root.id = coalesce(c.parent, c.id)
-WHERE c.post = ? ORDER BY root.created, root.id, c.parent IS NOT NULL, c.created, c.id
-"""
+# Comments are ordered by number and not by time, because a clock can step back.
+_COMMENTS_IN_ORDER = "SELECT * FROM comments WHERE post = ? ORDER BY coalesce(parent, id), id"
 
 
 class Recorded(NamedTuple):

@@ -645,7 +645,7 @@ class _Scene:
         Until somebody who is not a founder comments, each founder may comment only once, and only
         IN_A_ROW of them may do so.
         """
-        authors = [c["author"] for c in sorted(post["comments"], key=lambda c: c["created_at"])]
+        authors = [comment["author"] for comment in posts.as_they_came(post["comments"])]
         if not authors:
             return post["author"] != name
         in_a_row = list(takewhile(lambda author: author in self.founders, reversed(authors)))
