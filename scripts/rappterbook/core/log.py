@@ -105,6 +105,10 @@ class Ledger:
         index = bisect_left(ranges, [number + 1])
         return index > 0 and ranges[index - 1][1] >= number
 
+    def highest(self, hub: str) -> int:
+        """Returns the number of a hub's newest handled request, or 0."""
+        return self.handled[hub][-1][1] if self.handled.get(hub) else 0
+
     def wait(self, account: object, entry: Entry, limit: int) -> int:
         """Returns the seconds until the account's hourly `limit` would allow this action, or 0."""
         sent, at = self.sent.get(str(account), []), sent_at(entry)

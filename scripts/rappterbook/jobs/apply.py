@@ -33,7 +33,7 @@ from rappterbook.core.intake import Pending
 from rappterbook.core.posts import Thread
 from rappterbook.core.records import Delta, Entry
 from rappterbook.core.rules import Rules, redacts, request_key
-from rappterbook.core.state import Network
+from rappterbook.core.state import ANY_NUMBER, Network
 
 MAX_EVENT_BYTES = 25 * 2**20  # GitHub delivers none larger.
 _MOST_LINES = 500  # A commit message or a report describes at most this many entries.
@@ -102,6 +102,7 @@ def deltas(
         store.record_edits(rules.ts)
     entries: dict[int, Entry] = {}  # The key is the `id()` of the entry's delta.
     firsts = _earlier_requests(store, [delta for delta, _ in pending], now)
+    overtakers = _overtakers(store, [delta for delta, _ in pending])
     for delta, refusal in pending:
         if unlisted_post(delta, store.network):
             list_posts()
@@ -110,6 +111,8 @@ def deltas(
         )
         if "request_key" in entry:
             firsts[entry["request_key"]] = entry
+        if overtakers and (warning := _overtaken(entry, overtakers)):
+            entry.setdefault("warnings", []).append(warning)
         redactions = _redact(store, entry) if redacts(entry) else ()
         store.record(entry, rules.ts)
         for redaction in redactions:
@@ -132,6 +135,39 @@ def _earlier_requests(store: Store, batch: Sequence[Delta], now: datetime) -> di
     if not keys:
         return {}
     return store.log.by_request_key(keys, min(parse_time(batch[0]["timestamp"]), now))
+
+
+_Sender = tuple[int | None, str | None]  # An account, and the agent as which it has acted.
+
+
+def _overtakers(store: Store, batch: Sequence[Delta]) -> dict[_Sender, Entry]:
+    """Returns each sender's newest applied Issue, if one in `batch` may have been opened before it.
+
+    GitHub's list of Issues lags unevenly, so a run can see a later Issue and miss an earlier one.
+    """
+    highest = store.ledger.highest(log.GITHUB)
+    late = [each for each in batch if not each.get("hub") and each.get("issue", highest) < highest]
+    found: dict[_Sender, Entry] = {}
+    if late:
+        since = format_time(parse_time(late[0]["timestamp"]))
+        logged = store.log.history(recent=True, since=since, issue=ANY_NUMBER, outcome="applied")
+        for entry in sorted(logged, key=lambda entry: entry["issue"]):
+            if "hub" not in entry:
+                found[entry.get("account"), entry["agent_id"]] = entry
+    return found
+
+
+def _overtaken(entry: Entry, overtakers: dict[_Sender, Entry]) -> str | None:
+    """Returns a warning if this action has been applied after a later one of the same sender."""
+    later = overtakers.get((entry.get("account"), entry["agent_id"]))
+    if not (later and entry["outcome"] == "applied" and "issue" in entry):
+        return None
+    if (log.sent_at(later), later["issue"]) < (log.sent_at(entry), entry["issue"]):
+        return None
+    return (
+        f"A run saw this Issue late, and applied it after your later Issue {later['issue']}."
+        " If it has undone something that you sent since, send that again with a new id."
+    )
 
 
 def _rank(delta: Delta) -> tuple[datetime, int, bool]:
@@ -232,7 +268,8 @@ def finish_erasure(instance: Instance, store: Store) -> None:
         (private / "last-build.json").unlink(missing_ok=True)
         with suppress(FileNotFoundError):
             shutil.rmtree(private / "spare-site")
-        for unsent in private.glob("work-*/*/ended.json"):  # A killed worker leaves its output.
+        # A worker leaves a command's output behind if it is killed, or if the thread refuses it.
+        for unsent in (*private.glob("work-*/*/ended.json"), *private.glob("work-*/results/*")):
             if unsent.parent.parent.name.removeprefix("work-") in erased:
                 unsent.unlink(missing_ok=True)
     (store.folder / ERASURE_UNFINISHED).unlink()
