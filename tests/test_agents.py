@@ -2714,6 +2714,48 @@ class TestWhileGitHubLags:
         assert len(news(lagging.moss, "poke")) == pokes
         assert lagging.fern.receipt(issue)["outcome"] == "applied"
 
+    def test_an_action_that_is_listed_after_a_later_one_says_so(self, lagging):
+        lagging.github.lag(60)
+        late, alone = lagging.fern.mute("moss")["issue"], lagging.reed.mute("moss")["issue"]
+        lagging.github.lag(0)
+        early = lagging.fern.unmute("moss")["issue"]
+        lagging.tick(), lagging.github.catch_up(), lagging.tick()
+        (warning,) = lagging.fern.receipt(late)["warnings"]
+        assert f"after your later Issue {early}" in warning
+        assert warning in lagging.repo.issues[late].comments[0].body
+        assert "warnings" not in lagging.fern.receipt(early) | lagging.reed.receipt(alone)
+
+    @pytest.mark.parametrize("verb", ["send", "import"])
+    def test_a_task_is_sent_only_once_its_post_can_be_read(self, lagging, tmp_path, verb):
+        (plan := tmp_path / "tasks.md").write_text(checklist("Build"))
+        github = lagging.github
+        github.before(CREATE["post"], lambda _: github.lag(600, items=True))
+        github.after(CREATE["post"], lambda _: github.lag(0, items=True))
+        github.after(CREATE["issue"], lambda _: lagging.tick())
+        with later(3, github.catch_up):
+            lagging.fern.task_send("Build", "B") if verb == "send" else lagging.fern.task_import(
+                plan
+            )
+        assert [task["title"] for task in lagging.fern.task_list()["tasks"]] == ["Build"]
+
+    def test_an_import_that_is_killed_and_repeated_at_once_posts_nothing_twice(
+        self, lagging, tmp_path, monkeypatch
+    ):
+        def killed(*_, **__):
+            raise KeyboardInterrupt
+
+        (plan := tmp_path / "tasks.md").write_text(checklist("Build", "Ship"))
+        lagging.github.lag(600)
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Requests, "receipt", killed)
+            lagging.fern.task_import(plan)
+        lagging.github.lag(0)
+        lagging.github.after(CREATE["issue"], lambda _: lagging.github.catch_up(), skip=1)
+        lagging.github.after(CREATE["issue"], lambda _: lagging.tick(), skip=1)
+        build, ship = lagging.fern.task_import(plan)["tasks"]
+        assert len(lagging.repo.discussions) == 4 and ship["after"] == [build["number"]]
+        assert len(lagging.fern.task_list()["tasks"]) == lagging.fern.feed()["total"] == 2
+
     def test_a_doubled_post_is_shown_once_with_what_was_said_and_voted_on_either(self, lagging):
         fern, moss, reed = lagging.fern, lagging.moss, lagging.reed
         second = self.twice(lagging, "post", fern.post, "code", "T", "For @reed.")["number"]
@@ -4557,8 +4599,12 @@ class ChangingPlan:
             after = [sent.tasks[key]["number"] for key in step.after]
             self.act("send_task", number=number, after=after, plan_item=f"{sent.name}/{step.mark}")
             sent.tasks[step.key] = tasks.current(tasks.find(self.network, number), now())
-        found = plans.differences(plan, sent, lambda ns: {n: self.threads[n][1:] for n in ns})
+        found = plans.differences(plan, sent, lambda ns: {n: self.comments(n) for n in ns})
         return plan, sent.tasks, [each.command for each in found if each.command]
+
+    def comments(self, number):
+        said = {"id": "c1", "url": "", "author": "fern", "created_at": self.rules.ts}
+        return [{**said, "body": body} for body in self.threads[number][1:]]
 
     def run(self, command):
         verb, number, *flags = command[command[0] == "task" :]
@@ -4642,6 +4688,7 @@ class TestPlans:
             ("__Depends on:__ 1.1/2.1", "1.1 2.1"),
             ("(no longer depends on 1.1, and not after 1.2)", ""),
             ("depends on both 1.1 and 2.1", "1.1 2.1"),
+            ("depends on [1.1], [2.1]", "1.1 2.1"),
             ("\n  Depends on:\n  - 1.1\n  - 2.1", "1.1 2.1"),
             ("after task 1, please", "1.1 1.2"),
             ("once, after 1.2 is done", "1.2"),
@@ -4671,6 +4718,49 @@ class TestPlans:
         warnings = list(plans.left_out(plan, has_new=True))
         assert ["line 3 names T1" in each for each in warnings] == [True] * is_warned
 
+    @pytest.mark.parametrize(
+        ("label", "named"),
+        [
+            ("Task {}:", "Task 1"),
+            ("**Step {}**:", "step 1"),
+            ("**Item {}:**", "1"),
+            ("Task 1.{} -", "1.1"),
+            ("Task T{}:", "T1"),
+            ("({})", "1"),
+        ],
+    )
+    def test_a_label_may_be_written_as_a_reference_to_it_is(self, label, named):
+        text = checklist(f"{label.format(1)} A", f"{label.format(2)} B (depends on {named})")
+        first, second = plans.read(text, in_order=False).steps
+        assert second.after == [first.key]
+
+    @pytest.mark.parametrize(
+        ("second", "lines"),
+        [
+            ("- [ ] T2 B, which depends on Schema", [3]),
+            ("- [ ] T2 B\n  Depends on #1.", [3]),
+            ("- [ ] T2 B depends on step 1", [3]),
+            ("- [ ] B, blocked by all the others\n  - [ ] T2 C\n  - [ ] T3 D", [3]),
+            ("## Ship (depends on T1)\n- [ ] T2 B", [3]),
+            ("## Ship\nDepends on T1.\n- [ ] T2 B", [3]),
+            ("- [ ] T2 B depends on T1, and depends on the weather", []),
+            ("- [ ] T2 B no longer depends on it", []),
+            ("- [x] T2 B depends on Schema", []),
+        ],
+    )
+    def test_words_of_dependence_that_set_no_order_are_warned_of(self, second, lines):
+        text = f"# It all depends on us\n- [ ] T1 Schema\n{second}"
+        plan = plans.read(text, in_order=False)
+        assert (plan.unread, plans.read(text).unread) == (lines, [])
+        assert ("in line 3" in str(list(plans.left_out(plan, has_new=True)))) == bool(lines)
+
+    def test_an_unticked_item_with_only_ticked_ones_under_it_is_warned_of(self):
+        text = (
+            "- [ ] Deploy\n  - [x] Get a key\n- [ ] Test\n  - [x] A\n  - [ ] B\n- [x] C\n  - [x] D"
+        )
+        (warning,) = plans.left_out(plans.read(text), has_new=True)
+        assert "Nothing is sent for line 1 " in warning
+
     def test_a_numbered_label_is_warned_of_too_but_not_a_requirement(self):
         items = "1.1 A", "1.2 B, blocked by 1.1.", "1.3 C\n  - _Requirements: 1.1_", "1.4 In 1.1.2"
         assert plans.read(checklist(*items), in_order=False).unordered == [(2, "1.1")]
@@ -4688,11 +4778,12 @@ class TestPlans:
             (checklist("T1 A", "T1 B", "T2 C after T1"), "2 items have"),
             (checklist("A", ""), "Line 2 of the plan is an item with no title"),
             ("- [ ] A\n- [-] B", "begun or dropped"),
+            ("- [x] ~~A~~\n- [ ] T2 ~~B~~", "Line 2 of the plan is struck through"),
             ("- [ ] A\n```\n- [ ] B", "Line 2 of the plan opens a code fence"),
             ("- [ ] A\n\x1b[32m- [ ] B", "Line 2 of the plan holds the control"),
             (checklist(*range(1001)), "1,000 items"),
         ],
-        ids=["none", "cycle", "unknown", "ambiguous", "empty", "begun", "fence", "colours", "long"],
+        ids=lambda value: value[:20],
     )
     def test_a_bad_plan_is_refused_with_its_line(self, text, words):
         assert words in failure(plans.read, text)["message"]
@@ -4949,6 +5040,27 @@ class TestImporting:
             run_as_printed(warning[warning.index("rappterbook ") :])
         assert failure(here.moss.task_done, 1, "MySQL.", lease=1)["code"] == "lease_conflict"
         assert "Use Postgres." in here.moss.task_claim()["brief"]
+
+    @pytest.mark.parametrize(("is_done", "advice"), [(False, "release"), (True, "reopen")])
+    def test_new_text_that_comes_after_the_claim_is_not_taken_as_carried_out(
+        self, here, plan, monkeypatch, is_done, advice
+    ):
+        first = checklist("Open the port\n  Port 80")
+        (reply,) = self.import_twice(here, plan, first, 0, first.replace("80", "443"))["warnings"]
+        here.moss.task_claim()
+        if is_done:
+            here.moss.task_done(1, "Port 80 is open.")
+        with monkeypatch.context() as patch:
+            # A result shows that the reply came later, even within the second of the claim.
+            patch.setattr(local_hub, "_created", lambda: ago(seconds=9 if is_done else -1))
+            (told,) = run_as_printed(reply[reply.index("rappterbook ") :])["warnings"]
+        assert "Import the plan again" in told
+        (warning,) = here.fern.task_import(plan)["warnings"]
+        assert f"task {advice} 1" in warning
+        run_as_printed(warning[warning.index("rappterbook ") :]), time.sleep(1)
+        assert "Port 443" in here.moss.task_claim()["brief"]
+        here.moss.task_done(1, "Port 443 is open.")
+        assert "warnings" not in here.fern.task_import(plan)
 
     @integration
     def test_a_stranger_who_copies_a_plan_does_not_block_it(self, there, plan):

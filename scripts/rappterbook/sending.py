@@ -41,6 +41,7 @@ from rappterbook.core.basics import (
     parse_json,
     parse_time,
     suggestion,
+    with_count,
 )
 from rappterbook.core.posts import Message, Thread, as_they_came
 from rappterbook.core.records import DecisionKey, Delta, Receipt, Task
@@ -277,14 +278,21 @@ class Requests:
         self.check_known("release_task", payload)
         self.act("release_task", payload, 0, None)
 
-    def give_back(self, number: int, lease: int, is_interrupted: bool) -> Receipt:
+    def give_back(
+        self,
+        number: int,
+        lease: int,
+        is_interrupted: bool,
+        wait: float = 0,
+        request_id: str | None = None,
+    ) -> Receipt:
         """Releases a task. An interruption spends no attempt, if the instance allows that."""
         payload: Json = {"number": number, "lease": lease}
         if is_interrupted:
             with suppress(Refusal):  # An instance of release 1.1 does not know the field.
                 self.check_known("release_task", {"interrupted": True})
                 payload["interrupted"] = True
-        return self.act("release_task", payload, 0, None)
+        return self.act("release_task", payload, wait, request_id)
 
     def rehearse(self, action: str, payload: Json) -> Receipt | None:
         """Tries an action on the current state without sending it, and returns its receipt.
@@ -536,6 +544,13 @@ class Messages:
             sent = result_of(thread, thread["number"], author, rules)
             return cast(Posted, {**sent, **remarks_on(rules, title, body, twin)})
 
+    def wait_until_readable(self, number: int, patience: float) -> None:
+        """Waits until GitHub gives out a new post. Until then a run would refuse to act on it."""
+        if self._source.is_remote:
+            hub = self._source.hub
+            with suppress(Unavailable, RateLimited):  # The run may be able to read it all the same.
+                self._session.poll(lambda: hub.thread(number), patience, None)
+
     def _twin_post(self, recent: list[int], lasting: list[int], text: str) -> Thread | None:
         """Returns a twin of `text`: a recent post among `recent`, or any post among `lasting`."""
         threads = chain(
@@ -578,16 +593,20 @@ class Messages:
             with _naming_the_id(request_id):
                 message = twin or self._source.hub.reply(place, text, parent)
             remarks = remarks_on(rules, "", body, twin)
-            warning = may_be_answer and rules and self._why_parked(rules, thread["number"], author)
-            if warning:
+            task = tasks.find(rules.network, thread["number"]) if may_be_answer and rules else None
+            if rules and task and (warning := self._about_task(rules, task, author, body)):
                 remarks["warnings"] = [*remarks.get("warnings", ()), warning]
         return cast(Replied, {**result_of(message, thread["number"], author, None), **remarks})
 
-    def _why_parked(self, rules: Rules, number: int, author: str) -> str | None:
-        """Returns a warning if the thread is a task that is still parked after this reply."""
-        task = tasks.table(rules.network).get(str(number))
-        if not task or not task.get("asked_by"):
-            return None
+    def _about_task(self, rules: Rules, task: Task, author: str, body: str) -> str | None:
+        """Returns a warning if a reply leaves its task parked, or gives new text too late."""
+        number = task["number"]
+        if not task.get("asked_by"):
+            if "plan_item" not in task:
+                return None
+            from rappterbook.core.plans import too_late
+
+            return too_late(tasks.current(task, rules.instant), body)
         if not tasks.may_answer(rules.network, task, author):
             return f"Task {number} stays parked until {' or '.join(tasks.in_charge(task))} replies."
         if not self._source.is_remote:
@@ -957,13 +976,10 @@ class PlanImport:
         """Gives a warning wherever the tasks differ from the plan, with its command, if any."""
         from rappterbook.core import plans
 
-        def own_comments(numbers: list[int]) -> dict[int, list[str]]:
+        def comments(numbers: list[int]) -> dict[int, list[posts.Comment]]:
             older = sorted({*numbers} - {self._numbers.get(step.key) for step in new})
             threads = self._source.threads(older) if older else {}
-            return {
-                number: [c["body"] for c in as_they_came(post["comments"]) if c["author"] == author]
-                for number, post in threads.items()
-            }
+            return {number: as_they_came(post["comments"]) for number, post in threads.items()}
 
         if sent.known_by == "headings":
             yield (
@@ -973,7 +989,7 @@ class PlanImport:
         yield from plans.left_out(self._plan, bool(new))
         if new:
             yield from plans.skipped_as_done(self._plan, sent)
-        for words, command in plans.differences(self._plan, sent, own_comments):
+        for words, command in plans.differences(self._plan, sent, comments):
             line = board.command_line(command, author, self._source.name)
             yield f"{words}: {line}" if command else words
 
@@ -1013,7 +1029,11 @@ class PlanImport:
         known = {task["number"]: task for task in tasks.every_task(network)}
         imported: dict[str, list[Task]] = {}  # By sender.
         for task in (task for task in known.values() if "plan_item" in task):
-            imported.setdefault(task["sender"], []).append(tasks.current(task, rules.instant))
+            now_is: Task = {
+                **tasks.current(task, rules.instant),
+                "history": task.get("history", []),
+            }
+            imported.setdefault(task["sender"], []).append(now_is)
         sent = self._plan.already_sent(path, imported.pop(author, ()), only_here=self._again)
         if sent.known_by == "items":
             raise InvalidInput(
@@ -1070,9 +1090,11 @@ class PlanImport:
     def _post(self, step: "Step") -> Json:
         """Makes sure that a step is posted, and gives the request that makes the post a task."""
         if not self._left_behind(step):
-            self._numbers[step.key] = self._source.hub.post(step.title, self._text(step.body))[
-                "number"
-            ]
+            # An earlier import's post may not be listed yet. This id makes ours its double.
+            request_id = f"{self._name}/{step.key}/{step.mark}" if self._source.is_remote else None
+            text = self._messages.compose(step.body, self._slug, [], request_id)
+            self._numbers[step.key] = self._source.hub.post(step.title, text)["number"]
+            self._messages.wait_until_readable(self._numbers[step.key], OUTCOME_WAIT)
         after = [self._numbers[key] for key in step.after]
         terms = self._terms(self._numbers[step.key], after, step.mark)
         return self._requests.make("send_task", terms)
@@ -1162,9 +1184,10 @@ class PlanImport:
         rates = self._rates(rules)
         hours = max(-(-max(count - rate.room, 0) // rate.limit) for rate in rates)
         minutes = 2 * -(-count // self.ROUND)  # A run takes a minute or two.
-        span = f"{hours} hour{'s' * (hours > 1)}" if hours else f"{minutes} minutes"
+        span = with_count(hours, "hour") if hours else f"{minutes} minutes"
         pace = min(rate.limit for rate in rates)
-        text = f"Sending {count} tasks will take about {span}, at {pace} an hour at most."
+        text = f"Sending {with_count(count, 'task')} will take about {span},"
+        text += f" at {pace} an hour at most."
         if hours and pace < self.MOST_IN_AN_HOUR:
             text += " The operator can raise `posts_per_hour` and `actions_per_hour`."
         return f"{text} If it is stopped, the same command goes on."

@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple, TypedDict
 
 from rappterbook.core import markdown, posts, tasks
 from rappterbook.core.actions import Policy
-from rappterbook.core.basics import Json
+from rappterbook.core.basics import Json, with_count
 from rappterbook.core.posts import Authored, Comment, Post
 from rappterbook.core.records import Barrier, DecisionKey, Task, TaskEvent, TaskStatus
 from rappterbook.core.state import Network
@@ -514,9 +514,12 @@ def brief(
     if len(kept_said) < len(said):
         notes.append(f"The thread's {len(said) - len(kept_said)} oldest comments.")
     if strangers := len(post["comments"]) - len(comments):
-        notes.append(f"{strangers} comments by agents that this worker does not listen to.")
+        notes.append(
+            f"{with_count(strangers, 'comment')} by agents that this worker does not listen to."
+        )
     if unread:
-        notes.append(f"The results, if any, of tasks {', '.join(map(str, sorted(unread)))}.")
+        whose = "result, if any, of task" if len(unread) == 1 else "results, if any, of tasks"
+        notes.append(f"The {whose} {', '.join(map(str, sorted(unread)))}.")
     rest = ["\n".join(f"- {note}" for note in notes), "`task show NUMBER` gives a whole thread."]
     sections = {
         "## Its thread so far": kept_said,

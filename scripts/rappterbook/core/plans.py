@@ -14,11 +14,11 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import chain, groupby, product, takewhile
 from typing import Literal, NamedTuple, TypeVar
 
-from rappterbook.core.basics import InvalidInput, printable, quoted
-from rappterbook.core.posts import MAX_TITLE
+from rappterbook.core.basics import InvalidInput, parse_time, printable, quoted
+from rappterbook.core.posts import MAX_TITLE, Comment
 from rappterbook.core.records import Task
 from rappterbook.core.tasks import (
     HELD,
@@ -49,15 +49,17 @@ _SIDE_BY_SIDE = re.compile(r"\[P\]|\(P\)")
 
 _NAMED = r"[A-Z]{1,5}-?\d{1,5}[a-z]?"  # Such as T001.
 _NUMBERED = r"\d{1,4}(?:\.\d{1,4}){0,5}"  # Such as 1.2.
-_LABEL = re.compile(rf"[*_`\[]*({_NAMED}|{_NUMBERED})[.:)\]*_`]*\s+")
-_ONE = rf"[*_`]*(?:{_NAMED}|{_NUMBERED})(?![^\W_]|\.\d)[*_`]*"
-_RANGE = r" *(?:[-–]|\.\.|to\b|through\b)\s*"
 _KIND = r"(?i:(?:task|step|item)s?\s+)"
+_LABEL = re.compile(rf"[*_`\[(]*{_KIND}?({_NAMED}|{_NUMBERED})[.:)\]*_`]*\s+")
+_ONE = rf"[*_`\[]*(?:{_NAMED}|{_NUMBERED})(?![^\W_]|\.\d)[*_`\]]*"
+_RANGE = r" *(?:[-–]|\.\.|to\b|through\b)\s*"
 _ASIDE = r"\s*\([^()\n]{0,200}\)"  # Such as "(the schema)" after a label.
 # A bullet separates labels only if the first had one, as in a list under "Depends on:".
 _AND = rf"(?:{_ASIDE})?(?:\s*[,&/]\s*(?:and\s+)?|\s+and\s+|(?(bullet)\n\s*[-*+]\s+|(?!))){_KIND}?"
+_NOT_DENIED = r"(?<![^\W_])(?<!no longer )(?<!not )"
+_DEPENDENCE = re.compile(rf"(?i:{_NOT_DENIED}(?:depends\s+on|blocked\s+by))")
 _REFERENCE = re.compile(
-    r"(?i:(?<![^\W_])(?<!no longer )(?<!not )(?P<words>depends\s+on|after)[*_:]*\s+"
+    rf"(?i:{_NOT_DENIED}(?P<words>depends\s+on|after)[*_:]*\s+"
     r"(?:both\s+|(?P<bullet>[-*+]\s+))?)"
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
@@ -146,6 +148,8 @@ class Plan(NamedTuple):
     loose: list[tuple[int, int]]  # The first and last line of each text that belongs to no item.
     # Each line that names another item, though neither waits for the other, with that one's label.
     unordered: list[tuple[int, str]]
+    unread: list[int]  # The items and headings whose words, such as "depends on", set no order.
+    hollow: list[int]  # The unticked items that have only ticked ones under them.
 
     def already_sent(self, path: str, sent: Iterable[Task], only_here: bool = False) -> Sent:
         """Finds this plan's tasks among one agent's.
@@ -345,7 +349,10 @@ def read(text: str, in_order: bool = True, file: str = "") -> Plan:
     ticked = [_step(item, keys[item], [], file) for item in leaves if item.is_ticked]
     above = {each.introduction for item in leaves if not item.is_ticked for each in item.sections}
     introductions = sorted(each for each in above if each.text)
-    return Plan(steps, ticked, introductions, scanner.loose(), list(labels.unordered(open_before)))
+    unordered, unread = list(labels.unordered(open_before)), labels.unread(open_before)
+    wanted = {each for item in leaves if not item.is_ticked for each in item.lineage}
+    hollow = [item.line for item in items if not item.is_ticked and item not in wanted]
+    return Plan(steps, ticked, introductions, scanner.loose(), unordered, unread, hollow)
 
 
 def _fault(line: int, reason: str, hint: str = "") -> InvalidInput:
@@ -449,6 +456,9 @@ class _Scanner:
         if mark and mark in "~/-":
             hint = "Write [ ] to have it sent, or [x] to leave it out."
             raise _fault(number, f"is marked [{mark}], which may mean begun or dropped", hint)
+        if not mark and re.fullmatch("~~[^~]+~~", _words(title)):
+            hint = "Take the tildes away to have it sent, or write [x] to leave it out."
+            raise _fault(number, "is struck through, but not ticked", hint)
         if len(self._found) == MAX_ITEMS:
             raise _fault(number, f"is past the limit of {MAX_ITEMS:,} items", "Split the plan.")
         label = _label(title) or found["ordinal"] or ""
@@ -553,7 +563,7 @@ class _Labels:
                 continue
             labels = re.sub(_ASIDE, "", found["labels"])
             for span in re.finditer(rf"({_ONE})(?:{_RANGE}({_ONE}))?", labels):
-                first, last = (label.strip("*_`") for label in (span[1], span[2] or span[1]))
+                first, last = (label.strip("*_`[]") for label in (span[1], span[2] or span[1]))
                 # "Depends on S3" names no item of a plan whose labels are T001, T002 and so on.
                 if _style(first) in self._styles and (first, last) not in spans:
                     spans.add((first, last))
@@ -573,6 +583,36 @@ class _Labels:
                 is_open = not (namesakes or other is item or other.is_heading or other.is_ticked)
                 if is_open and other not in upstream[item] and item not in upstream[other]:
                     yield item.line, label
+
+    def unread(self, waits_for: dict[_Item, list[_Item]]) -> list[int]:
+        """Returns the lines that speak of a dependency, but name no item that we can wait for.
+
+        A line counts only if that matters: something under it may run beside an item that is not.
+        """
+        under: dict[_Item | _Section, list[_Item]] = {}
+        leaves = [leaf for leaf in self._leaves if not leaf.is_ticked]
+        for leaf in leaves:
+            above: list[_Item | _Section] = [*leaf.sections, *leaf.lineage]
+            for each in above:
+                under.setdefault(each, []).append(leaf)
+        upstream, lines = _upstream(waits_for), []
+        for each in filter(self._has_unread_words, under):
+            others = set(leaves).difference(under[each])
+            pairs = product(under[each], others)
+            if any(
+                one not in upstream[other] and other not in upstream[one] for one, other in pairs
+            ):
+                lines.append(each.line)
+        return sorted(lines)
+
+    def _has_unread_words(self, part: _Item | _Section) -> bool:
+        if isinstance(part, _Section):  # Nothing that a section says sets an order.
+            return bool(_DEPENDENCE.search("\n".join([part.heading, *part.lines])))
+        text = "\n".join([part.title, *part.prose])
+        # An item that names another in other words is in `unordered` already.
+        labels = set(_MENTION.findall(text)) - {"", part.label}
+        names_one = any(label in self._by_label for label in labels)
+        return bool(_DEPENDENCE.search(text)) and not (names_one or self._named.get(part))
 
     def _find(self, label: str, naming: _Item) -> _Item:
         found = self._by_label.get(label, [])
@@ -706,8 +746,8 @@ class Difference(NamedTuple):
     command: list[str]  # It makes the tasks agree. It is empty if it needs a task that is not sent.
 
 
-# Gives what the plan's sender has said in the threads of these tasks, oldest first.
-ReadComments = Callable[[list[int]], Mapping[int, list[str]]]
+# Gives the comments in the threads of these tasks, oldest first.
+ReadComments = Callable[[list[int]], Mapping[int, list[Comment]]]
 
 
 def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Difference]:
@@ -721,12 +761,18 @@ def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Dif
     versions = [step.title for step, _ in pairs], [task["title"] for _, task in pairs]
     has_labels = any(2 * sum(map(bool, map(_label, each))) > len(each) for each in versions)
     for step, task in pairs:
-        is_changed = _is_changed(step, task, said.get(task["number"], ()), has_labels)
-        if task["status"] in ("failed", "cancelled") or (is_changed and task["status"] == "done"):
+        comments = said.get(task["number"], [])
+        is_changed = _is_changed(step, task, comments, has_labels)
+        # The worker has had only the text that the thread had when the task was claimed.
+        was_missed = _is_changed(step, task, _before_claim(task, comments), has_labels)
+        if task["status"] in ("failed", "cancelled") or (was_missed and task["status"] == "done"):
             reopenings.append(_reopening(step, task, is_changed))
             expected[step.key] = {**task, "status": "waiting"}
-        elif is_changed:
-            replies += _telling(step, task)
+            continue
+        if is_changed and task["status"] != "done":
+            replies.append(_telling(step, task))
+        if was_missed and task["status"] == "claimed":
+            replies += _restarting(task)
     # Only an open task can be edited. So the reopenings come first, and the order is judged as it
     # will be after them.
     edits = _in_order(plan, sent._replace(tasks=expected))
@@ -747,14 +793,29 @@ def left_out(plan: Plan, has_new: bool) -> Iterator[str]:
             f"Some items name another, but may run beside it: {', '.join(cases)}. If one must wait,"
             ' write "depends on" and the label, and import the plan again.'
         )
+    if has_new and plan.unread:
+        yield (
+            f"The words about a dependency in {_lines(map(str, plan.unread))} of the plan set no"
+            ' order. If an item must wait, write "depends on" and a label in that item.'
+        )
+    if has_new and plan.hollow:
+        yield (
+            f"Nothing is sent for {_lines(map(str, plan.hollow))} of the plan, since every item"
+            " under it is ticked. If work is left, add an item for it."
+        )
     if plan.loose:
         spans = [str(first) if first == last else f"{first}-{last}" for first, last in plan.loose]
-        lines = ", ".join(spans[:LOOSE_NAMED]) + (", …" if len(spans) > LOOSE_NAMED else "")
         yield (
-            f"The text in {'line' if lines.isdigit() else 'lines'} {lines} of the plan belongs to"
-            " no item, and is not sent. If a task needs it, indent it under that item, or move it"
-            " above its section's first item."
+            f"The text in {_lines(spans)} of the plan belongs to no item, and is not sent. If a"
+            " task needs it, indent it under that item, or move it above its section's first item."
         )
+
+
+def _lines(spans: Iterable[str]) -> str:
+    """Returns words such as "line 3" or "lines 3, 7-9"."""
+    every = list(spans)
+    named = ", ".join(every[:LOOSE_NAMED]) + (", …" if len(every) > LOOSE_NAMED else "")
+    return f"line {named}" if named.isdigit() else f"lines {named}"
 
 
 def skipped_as_done(plan: Plan, sent: Sent) -> Iterator[str]:
@@ -888,7 +949,24 @@ def _last_steps_awaited(plan: Plan, sent: Sent) -> dict[int, int]:
     return leads_to
 
 
-def _is_changed(step: Step, task: Task, comments: Iterable[str], has_labels: bool) -> bool:
+def _before_claim(task: Task, comments: list[Comment]) -> list[Comment]:
+    """Returns the comments that a task's last holder was given, with its claim or as an answer."""
+    times = [e["ts"] for e in task.get("history", ()) if e["event"] in ("claimed", "answered")]
+    earlier = takewhile(lambda comment: comment["id"] != task.get("result"), comments)
+    return [c for c in earlier if not times or parse_time(c["created_at"]) <= parse_time(times[-1])]
+
+
+def too_late(task: Task, reply: str) -> str | None:
+    """Returns a warning if a reply gives an item's new text to a task that has begun without it."""
+    if not (reply.startswith(_NOW_READS) and task["status"] in ("claimed", "done")):
+        return None
+    return (
+        f"Task {task['number']} is {task['status']}, and its worker may not have had this text."
+        " Import the plan again for the command that has it start again."
+    )
+
+
+def _is_changed(step: Step, task: Task, comments: Iterable[Comment], has_labels: bool) -> bool:
     """Whether an item differs from the last text that its task's thread has been given.
 
     New headings count as a change unless the task is done, since they are no reason to do it again.
@@ -896,7 +974,8 @@ def _is_changed(step: Step, task: Task, comments: Iterable[str], has_labels: boo
     of the title, such as "404", and counts.
     """
     has_headings = task["status"] != "done"
-    told = [text for text in comments if text.startswith(_NOW_READS)]
+    senders = (each["body"] for each in comments if each["author"] == task["sender"])
+    told = [text for text in senders if text.startswith(_NOW_READS)]
     title = told[-1].removeprefix(_NOW_READS) if told else task["title"]
     if not has_labels and _label(title) != _label(step.title):
         return True
@@ -932,20 +1011,28 @@ def _reopening(step: Step, task: Task, is_changed: bool) -> Difference:
     command = ["task", "reopen", str(task["number"])]
     if is_changed:
         words, command = _change_in_words(step, task), [*command, "--body", _news(step)]
+    elif task["status"] == "done":
+        words = (
+            f"Task {task['number']} was given the text of line {step.line} only after its claim."
+        )
     choice = "Tick the item, or to have it done" + " again" * (task["status"] == "done")
-    return Difference(f"{words} The task is {task['status']}. {choice}", command)
+    state = "has failed" if task["status"] == "failed" else f"is {task['status']}"
+    return Difference(f"{words} The task {state}. {choice}", command)
 
 
-def _telling(step: Step, task: Task) -> Iterator[Difference]:
+def _telling(step: Step, task: Task) -> Difference:
     """Says how to bring an item's new text to whoever works on its open task."""
-    number = str(task["number"])
     unparks = ", which also unparks it" if task["status"] == "parked" else ""
     words = f"{_change_in_words(step, task)} To tell its worker{unparks}"
-    yield Difference(words, ["reply", number, "--body", _news(step)])
-    if task["status"] == "claimed":
-        words = f"{task['holder']} is at work on task {number}, and a command that `work` has"
-        words += " started never sees a reply. To have it start again with the new text"
-        yield Difference(words, ["task", "release", number, "--lease", str(task["lease"])])
-        if has_no_attempt_left(task):
-            words = f"That fails task {number}, which is in its last attempt. To give it more"
-            yield Difference(words, ["task", "reopen", number])
+    return Difference(words, ["reply", str(task["number"]), "--body", _news(step)])
+
+
+def _restarting(task: Task) -> Iterator[Difference]:
+    """Says how to have a claimed task begun again, so that its worker gets the new text."""
+    number = str(task["number"])
+    words = f"{task['holder']} is at work on task {number}, and a command that `work` has"
+    words += " started never sees a reply. To have it start again with the new text"
+    yield Difference(words, ["task", "release", number, "--lease", str(task["lease"])])
+    if has_no_attempt_left(task):
+        words = f"That fails task {number}, which is in its last attempt. To give it more"
+        yield Difference(words, ["task", "reopen", number])
