@@ -1992,6 +1992,19 @@ class TestWorker:
         said = said_in(lead, 1)
         assert ["may not cover" in text and "status 3" in text for text in said] == [True] * notes
 
+    @pytest.mark.parametrize(("verb", "undo"), [("lock", "unlock"), ("hide", "unhide")])
+    def test_a_result_that_its_thread_refuses_is_kept_and_spends_no_attempt(
+        self, lead, local, verb, undo
+    ):
+        send(lead, "Slow", max_attempts=1)
+        script = f"RAPPTERBOOK_AGENT= rappterbook mod {verb} 1 --reason Spam. >&2; echo Precious."
+        status, _, err = main("work", "--until-empty", "--", "sh", "-c", script)
+        kept = Path(re.search(r"Its result is kept in (.*)\.\n", err)[1])
+        assert (status, kept.read_text()) == (0, "Precious.")
+        cli("mod", undo, 1, env={"RAPPTERBOOK_AGENT": ""})
+        assert endings(work("true")) == [(1, "done")]
+        assert main("erase", "fern")[0] == 0 and not kept.exists()
+
     def test_a_bad_task_goes_behind_the_others_and_fails_at_its_limit(self, lead):
         send(lead, "Bad", priority=0)
         send(lead, "Worse", max_attempts=2)

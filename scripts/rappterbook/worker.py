@@ -509,7 +509,7 @@ class TaskWorker(Worker):
         try:
             text = self._patiently(lambda: self._audience.brief(task))
         except NotFound:  # Its thread has been hidden or deleted since the claim.
-            return self._end(task, "release", None, "was not run")
+            return self._end(task, "excuse", None, "was not run")
         self._say(f"Task {number}, attempt {task['attempts']}: {printable(task['title'])}")
         _write(desk, {**begun, "lease": task["lease"]})
         text += _HOW_TO_END.format(number=number)
@@ -570,6 +570,9 @@ class TaskWorker(Worker):
         number, lease, client = task["number"], task["lease"], self._client
 
         def send(request_id: str | None) -> Task:
+            if verb == "excuse":
+                requests = Requests(self._session)
+                return requests.give_back(number, lease, True, OUTCOME_WAIT, request_id)["task"]
             if verb == "release" or text is None:
                 return client.task_release(number, body=text, lease=lease, request_id=request_id)
             report = client.task_done if verb == "done" else client.task_fail
@@ -579,11 +582,20 @@ class TaskWorker(Worker):
             self._note(self._once(send, f"work/{number}/{lease}/{verb}"), fault)
         except (Refusal, NotFound) as error:
             self._say(f"The report on task {number} was refused. {error.message}")
+            if verb == "done" and text:
+                self._keep_result(task, text)
             # The comment may be what was refused, so release without one.
             if text is not None and error.code != "lease_conflict":
-                self._end(task, "release", None, fault)
+                self._end(task, "excuse" if verb == "done" else "release", None, fault)
             else:
                 self._note(self._patiently(lambda: self._stored(number)), fault)
+
+    def _keep_result(self, task: Task, text: str) -> None:
+        """Saves a result that the task's thread would not take, so that the work is not lost."""
+        folder = self._source.home / f"work-{self._client.agent}" / "results"
+        path = folder / f"task-{task['number']}-lease-{task['lease']}.txt"
+        disk.write_atomic(path, text.encode())
+        self._say(f"Its result is kept in {path}.")
 
     def _note(self, task: Task, fault: str) -> None:
         number, status = task["number"], tasks.current(task, instant())["status"]
@@ -677,7 +689,8 @@ def _has_split(agent: str, task: Task) -> bool:
     return [deed for deed in deeds if deed in ("claimed", "split")][-1:] == ["split"]
 
 
-_Ending = Literal["done", "fail", "release"]
+# To excuse a task is to release it and spend no attempt, because the fault is not the command's.
+_Ending = Literal["done", "fail", "release", "excuse"]
 _NOT_TO_BE_HAD = (
     "lease_conflict",
     "task_closed",

@@ -323,7 +323,7 @@ def _children() -> Iterator[int]:
 
 def fault_of(status: int | None, time_limit: float | None) -> str:
     if status is None:
-        return f"was stopped at its time limit of {time_limit:g} seconds"
+        return f"was stopped at its time limit of {time_limit:g} second{'s' * (time_limit != 1)}"
     if status < 0:
         return f"was killed by signal {-status}"
     return f"exited with status {status}" if status else ""
