@@ -2738,6 +2738,13 @@ class TestWhileGitHubLags:
             )
         assert [task["title"] for task in lagging.fern.task_list()["tasks"]] == ["Build"]
 
+    def test_a_repeated_task_does_not_wait_for_its_post(self, lagging, monkeypatch):
+        lagging.answer_the_next_issue()
+        number = lagging.fern.task_send("T", "B", request_id="a")["number"]
+        monkeypatch.setattr("rappterbook.sending.Messages.wait_until_readable", None)
+        lagging.answer_the_next_issue()
+        assert lagging.fern.task_send("T", "B", request_id="a")["number"] == number
+
     def test_an_import_that_is_killed_and_repeated_at_once_posts_nothing_twice(
         self, lagging, tmp_path, monkeypatch
     ):
@@ -4689,6 +4696,8 @@ class TestPlans:
             ("(no longer depends on 1.1, and not after 1.2)", ""),
             ("depends on both 1.1 and 2.1", "1.1 2.1"),
             ("depends on [1.1], [2.1]", "1.1 2.1"),
+            ("is blocked by 1", "1.1 1.2"),
+            ("is blocked by 1 failing test", ""),
             ("\n  Depends on:\n  - 1.1\n  - 2.1", "1.1 2.1"),
             ("after task 1, please", "1.1 1.2"),
             ("once, after 1.2 is done", "1.2"),
@@ -4704,11 +4713,11 @@ class TestPlans:
     @pytest.mark.parametrize(
         ("words", "in_order", "is_warned"),
         [
-            ("blocked by T1", False, True),
+            ("needs T1", False, True),
             ("\n  Needs:\n  - the schema (T1)", False, True),
             ("depends on T2, and also on T1", False, True),
-            ("_blocked by T1_", False, True),
-            ("blocked by T1", True, False),
+            ("_needs T1_", False, True),
+            ("needs T1", True, False),
             ("after T2, for T4", True, False),
             ("with S3, on Python 3.10", False, False),
         ],
@@ -4754,6 +4763,15 @@ class TestPlans:
         assert (plan.unread, plans.read(text).unread) == (lines, [])
         assert ("in line 3" in str(list(plans.left_out(plan, has_new=True)))) == bool(lines)
 
+    def test_a_label_is_looked_for_under_its_own_kind_and_heading_first(self):
+        steps = checklist("Step 1: Write it", "Step 2: Run it after step 1")
+        plan = plans.read(f"## Task 1\n{steps}## Task 2\n{steps}", in_order=False)
+        lines = {step.key: step.line for step in plan.steps}
+        assert [[lines[key] for key in step.after] for step in plan.steps] == [[], [2], [], [5]]
+        plan = plans.read(checklist("Step 1: A", "Step 2: B, which depends on Task 1"), False)
+        assert (plan.steps[1].after, plan.unread) == ([], [2])
+        assert len(plans.read(checklist("(P1) A", "(P1) B", "(P2) C, after P1 bugs")).steps) == 3
+
     def test_an_unticked_item_with_only_ticked_ones_under_it_is_warned_of(self):
         text = (
             "- [ ] Deploy\n  - [x] Get a key\n- [ ] Test\n  - [x] A\n  - [ ] B\n- [x] C\n  - [x] D"
@@ -4762,7 +4780,7 @@ class TestPlans:
         assert "Nothing is sent for line 1 " in warning
 
     def test_a_numbered_label_is_warned_of_too_but_not_a_requirement(self):
-        items = "1.1 A", "1.2 B, blocked by 1.1.", "1.3 C\n  - _Requirements: 1.1_", "1.4 In 1.1.2"
+        items = "1.1 A", "1.2 B, which needs 1.1.", "1.3 C\n  - _Requirements: 1.1_", "1.4 In 1.1.2"
         assert plans.read(checklist(*items), in_order=False).unordered == [(2, "1.1")]
 
     def test_an_item_comes_after_a_later_one_that_it_names(self):
@@ -5040,6 +5058,13 @@ class TestImporting:
             run_as_printed(warning[warning.index("rappterbook ") :])
         assert failure(here.moss.task_done, 1, "MySQL.", lease=1)["code"] == "lease_conflict"
         assert "Use Postgres." in here.moss.task_claim()["brief"]
+
+    @integration
+    def test_a_new_item_is_no_double_of_a_task_with_its_title(self, there, plan):
+        plan.write_text("- [x] Test\n" + checklist("Fix", "Test"))
+        there.fern.task_import(plan)
+        plan.write_text(checklist("Fix", "Test", "Ship", "Test"))
+        assert [task["title"] for task in there.fern.task_import(plan)["tasks"]] == ["Ship", "Test"]
 
     @pytest.mark.parametrize(("is_done", "advice"), [(False, "release"), (True, "reopen")])
     def test_new_text_that_comes_after_the_claim_is_not_taken_as_carried_out(

@@ -2274,6 +2274,13 @@ class TestBetweenRuns:
         hosted.github.after("POST .*/issues$", lambda _: hosted.tick(), times=100)
         lead.task_claim(number), lead.task_ask(number, "Which?")
 
+    def test_a_task_that_is_locked_on_githubs_page_is_not_claimed(self, hosted, team):
+        lead, number = team
+        hosted.repo.discussions[number].lock()
+        hosted.github.after("POST .*/issues$", lambda _: hosted.tick(), times=100)
+        status, _, err = main("work", "--until-empty", "--", "true")
+        assert (status, "locked" in err, lead.show(number)["task"]["lease"]) == (0, True, 0)
+
     def test_a_stopped_worker_withdraws_its_queued_claim(self, hosted, team, monkeypatch):
         lead, number = team
         err = self.stopped_while_queued(monkeypatch, "work", "--", "true")

@@ -578,7 +578,10 @@ class TaskVerbs(Verbs):
         sent = messages.post(
             channel, title, body, artifacts, request_id, may_be_twin, _is_yet_to_be_a_task
         )
-        messages.wait_until_readable(sent["number"], _patience(timeout))
+        if "duplicate" not in sent:
+            began = time.monotonic()
+            messages.wait_until_readable(sent["number"], _patience(timeout))
+            timeout = timeout and max(timeout - (time.monotonic() - began), 0)
         task = self._sent("send_task", {"number": sent["number"], **terms}, timeout, request_id)
         if "duplicate" in sent:
             task["duplicate"] = True

@@ -939,6 +939,7 @@ class PlanImport:
         self._again = again
         self._name = ""  # The plan's name, with which each of its tasks' `plan_item` begins.
         self._numbers: dict[str, int] = {}  # By a step's key, the number of its post.
+        self._ids: dict[str, str] = {}  # By a step's key, the request id for its post.
         self._loose: dict[str, list[int]] = {}  # By title, the posts that are not tasks yet.
 
     def run(self, path: str, dry_run: bool, progress: Callable[[str], object]) -> Imported:
@@ -1047,6 +1048,10 @@ class PlanImport:
         self._name = sent.name
         self._numbers = {key: task["number"] for key, task in sent.tasks.items()}
         missing = [step for step in self._plan.steps if step.key not in sent.tasks]
+        # GitHub may not list the post of an import that has just been killed. Ours then gets the
+        # same id, and becomes its double. Once a post is a task, the count gives the next a new id.
+        for step in missing if self._source.is_remote else ():
+            self._ids[step.key] = f"{sent.name}/{step.key}/{step.mark}/{sent.count_like(step)}"
         _check_channel(self._slug, rules)
         if missing:
             tasks.check_new(Act(rules, {"payload": {}}, {}, author), len(missing))
@@ -1090,9 +1095,7 @@ class PlanImport:
     def _post(self, step: "Step") -> Json:
         """Makes sure that a step is posted, and gives the request that makes the post a task."""
         if not self._left_behind(step):
-            # An earlier import's post may not be listed yet. This id makes ours its double.
-            request_id = f"{self._name}/{step.key}/{step.mark}" if self._source.is_remote else None
-            text = self._messages.compose(step.body, self._slug, [], request_id)
+            text = self._messages.compose(step.body, self._slug, [], self._ids.get(step.key))
             self._numbers[step.key] = self._source.hub.post(step.title, text)["number"]
             self._messages.wait_until_readable(self._numbers[step.key], OUTCOME_WAIT)
         after = [self._numbers[key] for key in step.after]

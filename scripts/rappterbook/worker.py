@@ -63,6 +63,7 @@ from rappterbook.verbs import Result
 # A worker stops when this many different tasks fail in a row, since its command is likely broken.
 FAILURES_IN_A_ROW = 3
 REST = 2  # The seconds before a worker retries a task that it failed, so that another can take it.
+SET_ASIDE = 600  # The seconds for which a worker leaves a task whose thread it cannot write in.
 # A lease's seconds on a local hub. GitHub gets tasks.DEFAULT_LEASE, as each renewal costs a run.
 LOCAL_LEASE = 300
 
@@ -352,6 +353,7 @@ class TaskWorker(Worker):
             raise InvalidInput(f"{found.under('--lease-seconds')}.")
         self._worked = Worked(attempts=[], passed_over=0)
         self._resting: dict[int, float] = {}  # By task number, the earliest time for a retry.
+        self._set_aside: dict[int, float] = {}  # The same, for tasks that are not waited for.
         # By the id of an answer that no run has recorded, the time until which we wait for one.
         self._awaited: dict[str, float] = {}
         self._failed_in_a_row: set[int] = set()
@@ -412,6 +414,8 @@ class TaskWorker(Worker):
         tried: list[Task] = []
         strangers: Counter[str] = Counter()
         for task in filter(self._is_for_us, tasks.listed(rules.network, ("ready",), rules.instant)):
+            if time.monotonic() < self._set_aside.get(task["number"], 0):
+                continue
             if not self._audience.accepts_agent(rules, task["sender"]):
                 strangers[task["sender"]] += 1
             elif task["attempts"]:
@@ -468,6 +472,10 @@ class TaskWorker(Worker):
     # One attempt
 
     def _attempt(self, desk: Path, ready: Task) -> None:
+        if self._source.is_remote and self._patiently(lambda: self._is_locked(ready["number"])):
+            self._say(f"Task {ready['number']} is passed over: its thread is locked on GitHub.")
+            self._set_aside[ready["number"]] = time.monotonic() + SET_ASIDE
+            return
         begun = Begun(number=ready["number"], request_id=os.urandom(12).hex())
         _write(desk, begun)
         if task := self._claim(desk, begun):
@@ -477,6 +485,11 @@ class TaskWorker(Worker):
             else:
                 self._run(desk, begun, task)
         _clear(desk)
+
+    def _is_locked(self, number: int) -> bool:
+        """Whether a thread has been locked on GitHub's own page, which the rules do not know."""
+        thread = self._source.hub.thread(number)
+        return bool(thread and thread.get("locked"))
 
     def _lease_seconds(self) -> int:
         usual = tasks.DEFAULT_LEASE if self._source.is_remote else LOCAL_LEASE
@@ -568,6 +581,8 @@ class TaskWorker(Worker):
 
     def _end(self, task: Task, verb: "_Ending", text: str | None, fault: str) -> None:
         number, lease, client = task["number"], task["lease"], self._client
+        if verb == "excuse":
+            self._set_aside[number] = time.monotonic() + SET_ASIDE
 
         def send(request_id: str | None) -> Task:
             if verb == "excuse":

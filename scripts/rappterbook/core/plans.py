@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, groupby, product, takewhile
+from itertools import chain, groupby, takewhile
 from typing import Literal, NamedTuple, TypeVar
 
 from rappterbook.core.basics import InvalidInput, parse_time, printable, quoted
@@ -50,7 +50,9 @@ _SIDE_BY_SIDE = re.compile(r"\[P\]|\(P\)")
 _NAMED = r"[A-Z]{1,5}-?\d{1,5}[a-z]?"  # Such as T001.
 _NUMBERED = r"\d{1,4}(?:\.\d{1,4}){0,5}"  # Such as 1.2.
 _KIND = r"(?i:(?:task|step|item)s?\s+)"
-_LABEL = re.compile(rf"[*_`\[(]*{_KIND}?({_NAMED}|{_NUMBERED})[.:)\]*_`]*\s+")
+_LABEL = re.compile(
+    rf"[*_`\[]*(?:\((?=\d))?(?P<kind>{_KIND})?(?P<label>{_NAMED}|{_NUMBERED})[.:)\]*_`]*\s+"
+)
 _ONE = rf"[*_`\[]*(?:{_NAMED}|{_NUMBERED})(?![^\W_]|\.\d)[*_`\]]*"
 _RANGE = r" *(?:[-–]|\.\.|to\b|through\b)\s*"
 _ASIDE = r"\s*\([^()\n]{0,200}\)"  # Such as "(the schema)" after a label.
@@ -59,7 +61,7 @@ _AND = rf"(?:{_ASIDE})?(?:\s*[,&/]\s*(?:and\s+)?|\s+and\s+|(?(bullet)\n\s*[-*+]\
 _NOT_DENIED = r"(?<![^\W_])(?<!no longer )(?<!not )"
 _DEPENDENCE = re.compile(rf"(?i:{_NOT_DENIED}(?:depends\s+on|blocked\s+by))")
 _REFERENCE = re.compile(
-    rf"(?i:{_NOT_DENIED}(?P<words>depends\s+on|after)[*_:]*\s+"
+    rf"(?i:{_NOT_DENIED}(?P<words>depends\s+on|blocked\s+by|after)[*_:]*\s+"
     r"(?:both\s+|(?P<bullet>[-*+]\s+))?)"
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
@@ -133,6 +135,10 @@ class Sent(NamedTuple):
     @property
     def every_task(self) -> list[Task]:
         return [*self.tasks.values(), *self.strays]
+
+    def count_like(self, step: Step) -> int:
+        """Returns how many of the plan's tasks have this step's title."""
+        return sum(_origin(task).words == step.words for task in self.every_task)
 
     @property
     def first_number(self) -> int:
@@ -274,7 +280,12 @@ def _reworded(unknown: Iterable[Step], strays: Iterable[Task]) -> dict[str, Task
 
 
 def _label(title: str) -> str:
-    return found[1] if (found := _LABEL.match(title)) else ""
+    return found["label"] if (found := _LABEL.match(title)) else ""
+
+
+def _kind(found: re.Match[str] | None) -> str:
+    """Returns the word before a label, such as "step", in lower case and in the singular."""
+    return (found["kind"] or "").lower().strip().removesuffix("s") if found else ""
 
 
 def _digest(text: str) -> str:
@@ -531,9 +542,13 @@ def _in_sequence(leaves: Sequence[_Item]) -> dict[_Item, list[_Item]]:
     return waits_for
 
 
+def _are_neighbours(one: _Item, other: _Item) -> bool:
+    return one.sections == other.sections and one.parent is other.parent
+
+
 def _run_together(one: _Item, other: _Item) -> bool:
-    are_neighbours = one.sections == other.sections and one.parent is other.parent
-    return are_neighbours and all(_SIDE_BY_SIDE.search(item.title) for item in (one, other))
+    are_marked = all(_SIDE_BY_SIDE.search(item.title) for item in (one, other))
+    return are_marked and _are_neighbours(one, other)
 
 
 class _Labels:
@@ -545,6 +560,8 @@ class _Labels:
         for item in items:
             self._by_label.setdefault(item.label, []).append(item)
         self._styles = {_style(label) for label in self._by_label if label}
+        self._kinds = {item: _kind(_LABEL.match(item.title)) for item in items if item.label}
+        self._kinds_used = set(self._kinds.values())
         self._named: dict[_Item, list[_Item]] = {}
 
     def named_by(self, leaf: _Item) -> list[_Item]:
@@ -558,8 +575,11 @@ class _Labels:
         text = "\n".join([item.title, *item.prose])
         spans = set()
         for found in _REFERENCE.finditer(text):
-            may_be_quantity = found["words"].lower() == "after" and not found["kind"]
+            may_be_quantity = not (found["words"].lower().startswith("depends") or found["kind"])
             if may_be_quantity and found["labels"][0].isdigit() and _UNIT.match(text, found.end()):
+                continue
+            # "Task 2" names no item of a plan whose items are all called "Step".
+            if (kind := _kind(found)) and self._kinds_used.isdisjoint((kind, "")):
                 continue
             labels = re.sub(_ASIDE, "", found["labels"])
             for span in re.finditer(rf"({_ONE})(?:{_RANGE}({_ONE}))?", labels):
@@ -567,7 +587,8 @@ class _Labels:
                 # "Depends on S3" names no item of a plan whose labels are T001, T002 and so on.
                 if _style(first) in self._styles and (first, last) not in spans:
                     spans.add((first, last))
-                    yield from self._between(self._find(first, item), self._find(last, item))
+                    ends = (self._find(label, kind, item) for label in (first, last))
+                    yield from self._between(*ends)
 
     def unordered(self, waits_for: dict[_Item, list[_Item]]) -> Iterator[tuple[int, str]]:
         """Finds the open items that name another, though neither waits for the other.
@@ -589,33 +610,36 @@ class _Labels:
 
         A line counts only if that matters: something under it may run beside an item that is not.
         """
-        under: dict[_Item | _Section, list[_Item]] = {}
-        leaves = [leaf for leaf in self._leaves if not leaf.is_ticked]
+        under: dict[_Item | _Section, set[_Item]] = {}
+        leaves = {leaf for leaf in self._leaves if not leaf.is_ticked}
         for leaf in leaves:
             above: list[_Item | _Section] = [*leaf.sections, *leaf.lineage]
             for each in above:
-                under.setdefault(each, []).append(leaf)
-        upstream, lines = _upstream(waits_for), []
-        for each in filter(self._has_unread_words, under):
-            others = set(leaves).difference(under[each])
-            pairs = product(under[each], others)
-            if any(
-                one not in upstream[other] and other not in upstream[one] for one, other in pairs
-            ):
-                lines.append(each.line)
-        return sorted(lines)
+                under.setdefault(each, set()).add(leaf)
+        if not (doubtful := list(filter(self._has_unread_words, under))):
+            return []
+        upstream = _upstream(waits_for)
+        beside = {
+            leaf: {other for other in leaves - upstream[leaf] if leaf not in upstream[other]}
+            for leaf in leaves
+        }
+        return sorted(
+            each.line
+            for each in doubtful
+            if not all(beside[leaf] <= under[each] for leaf in under[each])
+        )
 
     def _has_unread_words(self, part: _Item | _Section) -> bool:
         if isinstance(part, _Section):  # Nothing that a section says sets an order.
             return bool(_DEPENDENCE.search("\n".join([part.heading, *part.lines])))
         text = "\n".join([part.title, *part.prose])
-        # An item that names another in other words is in `unordered` already.
-        labels = set(_MENTION.findall(text)) - {"", part.label}
-        names_one = any(label in self._by_label for label in labels)
-        return bool(_DEPENDENCE.search(text)) and not (names_one or self._named.get(part))
+        return bool(_DEPENDENCE.search(text)) and not self._named.get(part)
 
-    def _find(self, label: str, naming: _Item) -> _Item:
+    def _find(self, label: str, kind: str, naming: _Item) -> _Item:
+        """Returns the item with a label. Labels may start again under each heading."""
         found = self._by_label.get(label, [])
+        found = [each for each in found if not kind or self._kinds[each] in (kind, "")]
+        found = [each for each in found if _are_neighbours(each, naming)] or found
         if len(found) != 1:
             count = f"{len(found)} items have" if found else "no item has"
             reason = f"waits for {quoted(label)}, but {count} that label"
