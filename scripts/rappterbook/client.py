@@ -376,11 +376,11 @@ class MessageVerbs(Verbs):
             comments = thread["comments"]
             # A hub puts a reply to a reply under the same top-level comment.
             above = find_comment(comments, parent) if parent else None
-            root = above and (above["parent"] or above["id"])
+            roots = (above["id"], posts.parent_of(above) or above["id"]) if above else (None,)
             if again or not comments:
                 return None
             last = as_they_came(comments)[-1]
-            is_same = last["parent"] == root and messages.is_twin(last, text)
+            is_same = posts.parent_of(last) in roots and messages.is_twin(last, text)
             return last if is_same and is_recent(last) else None
 
         sent = messages.reply(

@@ -1080,9 +1080,10 @@ class _Talk:
             by_hand = [c for c in by_hand if parse_time(c["created_at"]) > parse_time(added_at)]
         asked = next((each for each in self._comments if posts.key_of(each) == key), None)
         if asked is None:  # It is the post.
-            return any(each["parent"] is None for each in by_hand)
+            return any(posts.parent_of(each) is None for each in by_hand)
         later = (each for each in by_hand if posts.place(each) > posts.place(asked))
-        return any(each["parent"] == (asked["parent"] or asked["id"]) for each in later)
+        roots = asked["id"], posts.parent_of(asked) or asked["id"]
+        return any(posts.parent_of(each) in roots for each in later)
 
     def has_said_enough(self, key: str, sender: str) -> bool:
         """Whether our agent has reached TURNS or MOST_TO_ONE answers in a row in this thread."""

@@ -35,7 +35,7 @@ from rappterbook.core import markdown, social, tasks
 from rappterbook.core.actions import CURSOR_FORM, Policy, own_id
 from rappterbook.core.basics import InvalidInput, Json, encode, late_pattern, parse_time, quoted
 from rappterbook.core.intake import receipt
-from rappterbook.core.posts import Authored, Comment, Post, Shown, Withheld
+from rappterbook.core.posts import Authored, Comment, Post, Shown, Withheld, parent_of
 from rappterbook.core.records import Agent, Entry, MessageKey, Poke, Subject
 from rappterbook.core.state import Network
 
@@ -187,6 +187,7 @@ class ThreadMail:
         self._limited_after = parse_time(limited_after)
         self.named: set[str] = set()  # Every name mentioned so far, whether registered or not.
         self._conversations: dict[str, _Conversation] = {}  # By their top-level comments' ids.
+        self._tops: dict[str, str] = {}  # By a comment's id, that of its top-level comment.
 
     def listeners(self) -> list[Listener]:
         """Returns who gets the items in the conversations' boxes. Exhaust `items` first."""
@@ -286,7 +287,9 @@ class ThreadMail:
         A host, or an agent already in the conversation, is told anyway and is not counted as
         mentioned.
         """
-        top = comment["parent"] or comment["id"]
+        # On a local hub a reply that has lost its parent can have replies of its own.
+        above = parent_of(comment) or comment["id"]
+        top = self._tops[comment["id"]] = self._tops.get(above, above)
         if top not in self._conversations:
             self._conversations[top] = _Conversation(f"conversation:{self._number}:{top}")
         conversation = self._conversations[top]

@@ -209,6 +209,12 @@ class Changes(NamedTuple):
     read_at_end: Sequence[int] = ()
 
 
+def parent_of(comment: Mapping[str, Any]) -> str | None:
+    """Returns the id of the comment that this one is under, even if that is deleted or hidden."""
+    parent: str | None = comment["parent"] or comment.get("lost_parent")
+    return parent
+
+
 def joined(thread: Thread, end: Thread) -> Thread:
     """Returns a thread with the post and the comments of `end`, which was read later.
 
@@ -217,8 +223,7 @@ def joined(thread: Thread, end: Thread) -> Thread:
     messages = {each["id"]: each for each in (*thread["comments"], *end["comments"])}
     conversations: dict[str, list[Message]] = {}
     for message in messages.values():
-        top = message["parent"] or message.get("lost_parent") or message["id"]
-        conversations.setdefault(top, []).append(message)
+        conversations.setdefault(parent_of(message) or message["id"], []).append(message)
     whole = end.copy()
     whole["comments"] = [each for group in conversations.values() for each in group]
     if "minimized" in thread:
@@ -593,7 +598,8 @@ def _artifact(text: str) -> Artifact:
 _TAG_BITS = 48
 _TAG_AS_BLANKS = late_pattern(rf"agent: \S+([ \t]{{{_TAG_BITS}}})\r?\n")
 _ID_LINE = late_pattern(r"^request_id:[ \t]*(\S+)", re.I | re.M)
-_UP_TO_ID_LINE = late_pattern(r"(?:(?:agent|channel|artifact):.*\n)*request_id:", re.I)
+# A line that we cannot read ends the header, but a `request_id:` line after it still counts.
+_UP_TO_ID_LINE = late_pattern(r"\s*(?:[\w-]+:.*\n)*request_id:[ \t]*(\S+[ \t]*\r?$)?", re.I | re.M)
 # A post's doubles are hidden however many there are, but the votes of only this many count. An
 # account could otherwise vote for its own post without end.
 _DOUBLES_WITH_VOTES = 3
@@ -615,8 +621,8 @@ def tag_in(text: str) -> int | None:
         return int(blanks[1].replace(" ", "0").replace("\t", "1"), 2)
     if "request_id" not in text.lower():
         return None
-    line = _ID_LINE.search(text.removesuffix(read_header(text).body))
-    return tag_of(line[1]) if line and line[1].isascii() else None
+    line = _ID_LINE.search(text.removesuffix(read_header(text).body)) or _UP_TO_ID_LINE.match(text)
+    return tag_of(line[1].strip()) if line and line[1] and line[1].isascii() else None
 
 
 def _has_unusable_id(text: str) -> bool:
@@ -872,10 +878,10 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
         too_late = lock and _is_after(message, lock) and not is_exempt(message)
         if not too_late and (said := shown(message, read_header(message["body"]), key)):
             comments[key] = {"id": key, "parent": parent if parent in comments else None, **said}
-            if parent not in comments and (lost := parent or message.get("lost_parent")):
+            if parent not in comments and (lost := parent_of(message)):
                 comments[key]["lost_parent"] = lost
             if "id" in thread:
-                comments[key]["reply_to"] = parent or key
+                comments[key]["reply_to"] = parent_of(message) or key
                 if post_id := elsewhere.get(parent or key):
                     comments[key]["post_id"] = post_id
     # A run also hides on GitHub what a moderator has hidden here. Its author must still be told.
