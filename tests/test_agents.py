@@ -1889,6 +1889,17 @@ class TestInbox:
         town.fern.reply(number, "Last.")
         assert said(news(town.moss)) == [("comment", "Last.")]
 
+    def test_a_conversation_goes_on_after_its_first_comment_is_deleted(self, town):
+        number = town.fern.post("code", "T", "B")["number"]
+        top = town.fern.reply(number, "Top.")["comment"]
+        question = town.moss.reply(number, "Question.", parent=top)["comment"]
+        town.settle(), town.fern.delete(number, top), town.settle()
+        (shown,) = town.reed.show(number)["comments"]
+        assert shown.get("reply_to", top) == shown["lost_parent"] == top
+        answers = [town.reed.reply(number, "Answer.", parent=question) for _ in "12"]
+        town.fern.reply(number, "Unrelated."), town.settle()
+        assert said(news(town.moss, "reply")) == [("reply", "Answer.")] and answers[1]["duplicate"]
+
     def test_since_misses_nothing_in_the_same_second_or_when_the_clock_steps_back(
         self, here, monkeypatch
     ):
@@ -3077,6 +3088,16 @@ class TestWhileGitHubLags:
         same = {"title": "T", "body": "request_id: a\n\nB", "account": 7}
         copies = [same | {"number": n, "created_at": f"2026-01-01T00:00:0{n}Z"} for n in (1, 2, 3)]
         assert posts.sort_copies(copies, {"post:1"}, recorded) == [copies]
+
+    @pytest.mark.parametrize(
+        "header", ["agent: moss\nchannel: Show and Tell", "tags: retry", "agent: Moss Bot", "\r"]
+    )
+    def test_an_odd_line_before_it_does_not_void_a_request_id(self, lagging, header):
+        for _ in "12":
+            text = f"{header}\nrequest_id: a\n\nFor @fern."
+            lagging.repo.discuss(lagging.github.user("moss"), "T", text)
+        lagging.tick()
+        assert (len(news(lagging.fern, "mention")), news(lagging.moss, "notice")) == (1, [])
 
     def test_a_recorded_double_belongs_to_one_post(self, lagging):
         first, double = (self.send_with_one_id(lagging, "One.") for _ in "12")
@@ -4606,7 +4627,7 @@ class ChangingPlan:
             after = [sent.tasks[key]["number"] for key in step.after]
             self.act("send_task", number=number, after=after, plan_item=f"{sent.name}/{step.mark}")
             sent.tasks[step.key] = tasks.current(tasks.find(self.network, number), now())
-        found = plans.differences(plan, sent, lambda ns: {n: self.comments(n) for n in ns})
+        found = plans.differences(plan, sent, lambda ns: {n: self.comments(n) for n in ns}, {})
         return plan, sent.tasks, [each.command for each in found if each.command]
 
     def comments(self, number):
@@ -4763,6 +4784,19 @@ class TestPlans:
         assert (plan.unread, plans.read(text).unread) == (lines, [])
         assert ("in line 3" in str(list(plans.left_out(plan, has_new=True)))) == bool(lines)
 
+    @pytest.mark.parametrize(
+        "text",
+        [
+            checklist("Task 1: A", "Task 2: B (requires Task 1)"),
+            checklist("1. A", "2. B\n  **Dependencies:** task 1"),
+            checklist("1. A\n  - [ ] 1.1 Part of task 1", "2. B, which needs step #1"),
+            checklist("T1 A", "T2 B needs T1\n  - [ ] Its part"),
+        ],
+    )
+    def test_any_kind_of_label_or_item_is_warned_of_if_it_sets_no_order(self, text):
+        ((line, _),) = plans.read(text, in_order=False).unordered
+        assert "B" in text.splitlines()[line - 1] and plans.read(text).unordered == []
+
     def test_a_label_is_looked_for_under_its_own_kind_and_heading_first(self):
         steps = checklist("Step 1: Write it", "Step 2: Run it after step 1")
         plan = plans.read(f"## Task 1\n{steps}## Task 2\n{steps}", in_order=False)
@@ -4796,6 +4830,7 @@ class TestPlans:
             (checklist("T1 A", "T1 B", "T2 C after T1"), "2 items have"),
             (checklist("A", ""), "Line 2 of the plan is an item with no title"),
             ("- [ ] A\n- [-] B", "begun or dropped"),
+            ("- [ ] ~~T1 A~~ (not needed)", "Line 1 of the plan is struck through"),
             ("- [x] ~~A~~\n- [ ] T2 ~~B~~", "Line 2 of the plan is struck through"),
             ("- [ ] A\n```\n- [ ] B", "Line 2 of the plan opens a code fence"),
             ("- [ ] A\n\x1b[32m- [ ] B", "Line 2 of the plan holds the control"),
@@ -5065,6 +5100,23 @@ class TestImporting:
         there.fern.task_import(plan)
         plan.write_text(checklist("Fix", "Test", "Ship", "Test"))
         assert [task["title"] for task in there.fern.task_import(plan)["tasks"]] == ["Ship", "Test"]
+
+    def test_the_parts_of_a_split_task_follow_a_change_of_the_plan(self, here, plan):
+        def changed_to(*titles):
+            plan.write_text(checklist(*titles))
+            warnings = here.fern.task_import(plan)["warnings"]
+            for warning in (each for each in warnings if "rappterbook " in each):
+                run_as_printed(warning[warning.index("rappterbook ") :])
+            assert "warnings" not in here.fern.task_import(plan)
+            return warnings, [task["number"] for task in here.moss.task_fetch()["tasks"]]
+
+        plan.write_text(checklist("Migrate", "Ship"))
+        here.fern.task_import(plan)
+        first, _ = split(here.moss, 1, "Drop the tables", "Load")
+        assert changed_to("Back up", "Migrate", "Ship")[1] == [5]
+        assert changed_to("Migrate", "Back up", "Ship")[1] == [first]
+        warnings, _ = changed_to("Migrate\n  To Postgres.", "Back up", "Ship")
+        assert "split into 3, 4" in warnings[-1]
 
     @pytest.mark.parametrize(("is_done", "advice"), [(False, "release"), (True, "reopen")])
     def test_new_text_that_comes_after_the_claim_is_not_taken_as_carried_out(

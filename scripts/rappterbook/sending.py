@@ -939,6 +939,7 @@ class PlanImport:
         self._again = again
         self._name = ""  # The plan's name, with which each of its tasks' `plan_item` begins.
         self._numbers: dict[str, int] = {}  # By a step's key, the number of its post.
+        self._parts: dict[int, list[Task]] = {}  # By a task's number, its parts that are not done.
         self._ids: dict[str, str] = {}  # By a step's key, the request id for its post.
         self._loose: dict[str, list[int]] = {}  # By title, the posts that are not tasks yet.
 
@@ -990,7 +991,7 @@ class PlanImport:
         yield from plans.left_out(self._plan, bool(new))
         if new:
             yield from plans.skipped_as_done(self._plan, sent)
-        for words, command in plans.differences(self._plan, sent, comments):
+        for words, command in plans.differences(self._plan, sent, comments, self._parts):
             line = board.command_line(command, author, self._source.name)
             yield f"{words}: {line}" if command else words
 
@@ -1046,8 +1047,12 @@ class PlanImport:
         if not (sent.is_alike or self._again):
             self._check_no_teammate_sent_it(rules, imported, path)
         self._name = sent.name
+        parts = {number: task for number, task in known.items() if "plan_item" not in task}
         self._numbers = {key: task["number"] for key, task in sent.tasks.items()}
         missing = [step for step in self._plan.steps if step.key not in sent.tasks]
+        for task in sent.tasks.values():
+            left = (known[number] for number in sorted(tasks.parts_left(task, parts.get)))
+            self._parts[task["number"]] = [tasks.current(each, rules.instant) for each in left]
         # GitHub may not list the post of an import that has just been killed. Ours then gets the
         # same id, and becomes its double. Once a post is a task, the count gives the next a new id.
         for step in missing if self._source.is_remote else ():

@@ -13,7 +13,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import chain, groupby, takewhile
 from typing import Literal, NamedTuple, TypeVar
 
@@ -65,10 +65,11 @@ _REFERENCE = re.compile(
     r"(?:both\s+|(?P<bullet>[-*+]\s+))?)"
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
-# A label anywhere in a text. A bare number is too common to count, and Kiro's line of
-# "Requirements" has the numbers of another document.
+# A label anywhere in a text. A whole number is too common to count, except after a word such as
+# "task". Kiro's line of "Requirements" has the numbers of another document.
 _MENTION = re.compile(
-    rf"(?i:requirements?:.*)|(?<![^\W_])(?<!\d\.)({_NAMED}|(?=\d+\.\d){_NUMBERED})(?![^\W_]|\.\d)"
+    rf"(?i:requirements?:.*)|(?<![^\W_])(?:{_KIND}#?|(?<!\d\.)(?=[A-Z]|\d+\.\d))"
+    rf"({_NAMED}|{_NUMBERED})(?![^\W_]|\.\d)"
 )
 # What follows a number that is a quantity, as in "give up after 1.5 seconds".
 _UNIT = re.compile(r"\s*%|[ -]+(?!(?:is|are|has|have)\b)[A-Za-z]")
@@ -324,6 +325,11 @@ class _Item:
     prose: list[str] = field(default_factory=list)  # Those of them that are not code.
 
     @property
+    def words(self) -> str:
+        """Its title and the text under it, without code."""
+        return "\n".join([self.title, *self.prose])
+
+    @property
     def lineage(self) -> list["_Item"]:
         """Returns the item's ancestors, from the outermost, followed by the item itself."""
         items = [self]
@@ -360,10 +366,11 @@ def read(text: str, in_order: bool = True, file: str = "") -> Plan:
     ticked = [_step(item, keys[item], [], file) for item in leaves if item.is_ticked]
     above = {each.introduction for item in leaves if not item.is_ticked for each in item.sections}
     introductions = sorted(each for each in above if each.text)
-    unordered, unread = list(labels.unordered(open_before)), labels.unread(open_before)
+    missed = _MissedOrder(labels, open_before)
     wanted = {each for item in leaves if not item.is_ticked for each in item.lineage}
     hollow = [item.line for item in items if not item.is_ticked and item not in wanted]
-    return Plan(steps, ticked, introductions, scanner.loose(), unordered, unread, hollow)
+    loose = scanner.loose()
+    return Plan(steps, ticked, introductions, loose, list(missed.labels()), missed.lines(), hollow)
 
 
 def _fault(line: int, reason: str, hint: str = "") -> InvalidInput:
@@ -467,7 +474,7 @@ class _Scanner:
         if mark and mark in "~/-":
             hint = "Write [ ] to have it sent, or [x] to leave it out."
             raise _fault(number, f"is marked [{mark}], which may mean begun or dropped", hint)
-        if not mark and re.fullmatch("~~[^~]+~~", _words(title)):
+        if not mark and re.fullmatch(r"~~[^~]+~~( ?[-–—(].*)?", _words(title)):
             hint = "Take the tildes away to have it sent, or write [x] to leave it out."
             raise _fault(number, "is struck through, but not ticked", hint)
         if len(self._found) == MAX_ITEMS:
@@ -572,8 +579,7 @@ class _Labels:
         return [named for item in leaf.lineage for named in self._named[item]]
 
     def _read(self, item: _Item) -> Iterator[_Item]:
-        text = "\n".join([item.title, *item.prose])
-        spans = set()
+        text, spans = item.words, set()
         for found in _REFERENCE.finditer(text):
             may_be_quantity = not (found["words"].lower().startswith("depends") or found["kind"])
             if may_be_quantity and found["labels"][0].isdigit() and _UNIT.match(text, found.end()):
@@ -590,56 +596,24 @@ class _Labels:
                     ends = (self._find(label, kind, item) for label in (first, last))
                     yield from self._between(*ends)
 
-    def unordered(self, waits_for: dict[_Item, list[_Item]]) -> Iterator[tuple[int, str]]:
-        """Finds the open items that name another, though neither waits for the other.
+    def mentioned_by(self, item: _Item) -> Iterator[_Item]:
+        """Yields the items whose labels stand anywhere in an item's text."""
+        for label in dict.fromkeys(filter(None, _MENTION.findall(item.words))):
+            if len(found := self._with_label(label, "", item)) == 1:
+                yield found[0]
 
-        Such words may be a dependency that we cannot read. `waits_for` has each item after those
-        that it waits for.
-        """
-        upstream = _upstream(waits_for)
-        for item in (leaf for leaf in self._leaves if not leaf.is_ticked):
-            text = "\n".join([item.title, *item.prose])
-            for label in dict.fromkeys(filter(None, _MENTION.findall(text))):
-                other, *namesakes = self._by_label.get(label, [item])
-                is_open = not (namesakes or other is item or other.is_heading or other.is_ticked)
-                if is_open and other not in upstream[item] and item not in upstream[other]:
-                    yield item.line, label
+    def has_named(self, item: _Item) -> bool:
+        """Whether an item's own words have made it wait. Call `named_by` first."""
+        return bool(self._named.get(item))
 
-    def unread(self, waits_for: dict[_Item, list[_Item]]) -> list[int]:
-        """Returns the lines that speak of a dependency, but name no item that we can wait for.
-
-        A line counts only if that matters: something under it may run beside an item that is not.
-        """
-        under: dict[_Item | _Section, set[_Item]] = {}
-        leaves = {leaf for leaf in self._leaves if not leaf.is_ticked}
-        for leaf in leaves:
-            above: list[_Item | _Section] = [*leaf.sections, *leaf.lineage]
-            for each in above:
-                under.setdefault(each, set()).add(leaf)
-        if not (doubtful := list(filter(self._has_unread_words, under))):
-            return []
-        upstream = _upstream(waits_for)
-        beside = {
-            leaf: {other for other in leaves - upstream[leaf] if leaf not in upstream[other]}
-            for leaf in leaves
-        }
-        return sorted(
-            each.line
-            for each in doubtful
-            if not all(beside[leaf] <= under[each] for leaf in under[each])
-        )
-
-    def _has_unread_words(self, part: _Item | _Section) -> bool:
-        if isinstance(part, _Section):  # Nothing that a section says sets an order.
-            return bool(_DEPENDENCE.search("\n".join([part.heading, *part.lines])))
-        text = "\n".join([part.title, *part.prose])
-        return bool(_DEPENDENCE.search(text)) and not self._named.get(part)
-
-    def _find(self, label: str, kind: str, naming: _Item) -> _Item:
-        """Returns the item with a label. Labels may start again under each heading."""
+    def _with_label(self, label: str, kind: str, naming: _Item) -> list[_Item]:
+        """Returns the items that a label may mean. Labels may start again under each heading."""
         found = self._by_label.get(label, [])
         found = [each for each in found if not kind or self._kinds[each] in (kind, "")]
-        found = [each for each in found if _are_neighbours(each, naming)] or found
+        return [each for each in found if _are_neighbours(each, naming)] or found
+
+    def _find(self, label: str, kind: str, naming: _Item) -> _Item:
+        found = self._with_label(label, kind, naming)
         if len(found) != 1:
             count = f"{len(found)} items have" if found else "no item has"
             reason = f"waits for {quoted(label)}, but {count} that label"
@@ -653,6 +627,51 @@ class _Labels:
         first, last = sorted((first, last), key=lambda item: item.line)
         later = (leaf for leaf in self._leaves if leaf.line >= first.line)
         return [leaf for leaf in later if leaf.line <= last.line or last in leaf.lineage]
+
+
+class _MissedOrder:
+    """Finds the words that may be a dependency which we have not read.
+
+    Such words matter only if the items that they stand in, or above, may run beside another.
+    """
+
+    def __init__(self, labels: _Labels, waits_for: dict[_Item, list[_Item]]) -> None:
+        """`waits_for` has each item after those that it waits for."""
+        self._labels, self._upstream = labels, _upstream(waits_for)
+        self._open = {leaf for leaf in waits_for if not leaf.is_ticked}
+        self._beside = cache(self._may_run_beside)
+        # The open leaves under each section and each item. A leaf counts as under itself.
+        self._under: dict[_Item | _Section, set[_Item]] = {}
+        for leaf in sorted(self._open, key=lambda leaf: leaf.line):
+            above: list[_Item | _Section] = [*leaf.sections, *leaf.lineage]
+            for each in above:
+                self._under.setdefault(each, set()).add(leaf)
+
+    def _may_run_beside(self, part: _Item | _Section) -> set[_Item]:
+        """Returns the open leaves outside a part that may run beside one of those inside it."""
+        inside = self._under[part]
+        if isinstance(part, _Section) or part.is_heading:
+            return set[_Item]().union(*map(self._beside, inside)) - inside
+        others = self._open - self._upstream[part] - inside
+        return {other for other in others if part not in self._upstream[other]}
+
+    def labels(self) -> Iterator[tuple[int, str]]:
+        """Yields the line of each item that names one which may run beside it, and that label."""
+        for item in (each for each in self._under if isinstance(each, _Item)):
+            for other in self._labels.mentioned_by(item):
+                is_own = other in item.lineage
+                if not is_own and self._beside(item) & self._under.get(other, set()):
+                    yield item.line, other.label
+
+    def lines(self) -> list[int]:
+        """Returns the lines of the items and headings whose words of dependence set no order."""
+        unread = filter(self._has_unread_words, self._under)
+        return sorted(each.line for each in unread if self._beside(each))
+
+    def _has_unread_words(self, part: _Item | _Section) -> bool:
+        if isinstance(part, _Section):  # Nothing that a section says sets an order.
+            return bool(_DEPENDENCE.search("\n".join([part.heading, *part.lines])))
+        return bool(_DEPENDENCE.search(part.words)) and not self._labels.has_named(part)
 
 
 def _style(label: str) -> str:
@@ -774,8 +793,13 @@ class Difference(NamedTuple):
 ReadComments = Callable[[list[int]], Mapping[int, list[Comment]]]
 
 
-def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Difference]:
-    """Compares a plan with its current tasks. The commands work if they are run in this order."""
+def differences(
+    plan: Plan, sent: Sent, read_comments: ReadComments, parts: Mapping[int, list[Task]]
+) -> list[Difference]:
+    """Compares a plan with its current tasks. The commands work if they are run in this order.
+
+    `parts` has the undone parts of each task that has been split, by that task's number.
+    """
     pairs = [(step, task) for step in plan.steps if (task := sent.tasks.get(step.key))]
     said = read_comments([task["number"] for _, task in pairs])
     reopenings: list[Difference] = []
@@ -795,11 +819,12 @@ def differences(plan: Plan, sent: Sent, read_comments: ReadComments) -> list[Dif
             continue
         if is_changed and task["status"] != "done":
             replies.append(_telling(step, task))
+            replies += _about_parts(task, parts.get(task["number"], []))
         if was_missed and task["status"] == "claimed":
             replies += _restarting(task)
     # Only an open task can be edited. So the reopenings come first, and the order is judged as it
     # will be after them.
-    edits = _in_order(plan, sent._replace(tasks=expected))
+    edits = _in_order(plan, sent._replace(tasks=expected), parts)
     return [*_in_doubt(sent), *reopenings, *edits, *_unwanted(plan, sent), *replies]
 
 
@@ -884,7 +909,7 @@ def _unwanted(plan: Plan, sent: Sent) -> Iterator[Difference]:
             yield Difference(words, ["task", "cancel", str(number)])
 
 
-def _in_order(plan: Plan, sent: Sent) -> Iterator[Difference]:
+def _in_order(plan: Plan, sent: Sent, parts: Mapping[int, list[Task]]) -> Iterator[Difference]:
     """Finds the open tasks that wait for too little or too much.
 
     They are given in the plan's order, so that no edit makes a cycle with a link that a later edit
@@ -901,7 +926,7 @@ def _in_order(plan: Plan, sent: Sent) -> Iterator[Difference]:
         task = sent.tasks.get(step.key)
         if not task or task["status"] not in OPEN:
             continue
-        wanted = (sent.tasks[key]["number"] for key in needed[step.key] if key in sent.tasks)
+        wanted = [sent.tasks[key]["number"] for key in needed[step.key] if key in sent.tasks]
         add = [number for number in wanted if number not in task["after"]]
         drop = [
             n
@@ -914,6 +939,12 @@ def _in_order(plan: Plan, sent: Sent) -> Iterator[Difference]:
         unsent = [f"line {steps[key].line}" for key in needed[step.key] if key not in sent.tasks]
         if add or drop or unsent:
             yield _edit(step, task, add, drop, unsent)
+        # A part keeps the links that its sender gave it, unless they lead to a step after its own.
+        for part in (each for each in parts.get(task["number"], ()) if each["status"] in OPEN):
+            add = [number for number in wanted if number not in part["after"]]
+            drop = [n for n in part["after"] if step.key in upstream.get(keys.get(n, ""), ())]
+            if add or drop or unsent:
+                yield _edit(step, part, add, drop, unsent)
 
 
 def _edit(step: Step, task: Task, add: list[int], drop: list[int], unsent: list[str]) -> Difference:
@@ -1049,6 +1080,13 @@ def _telling(step: Step, task: Task) -> Difference:
     unparks = ", which also unparks it" if task["status"] == "parked" else ""
     words = f"{_change_in_words(step, task)} To tell its worker{unparks}"
     return Difference(words, ["reply", str(task["number"]), "--body", _news(step)])
+
+
+def _about_parts(task: Task, parts: list[Task]) -> Iterator[Difference]:
+    """Says that a task's parts do not get its new text. Only their sender knows what they need."""
+    if numbers := ", ".join(str(part["number"]) for part in parts):
+        words = f"Task {task['number']} has been split into {numbers}, which do not get that reply."
+        yield Difference(f"{words} Reply to each that it concerns, or cancel it.", [])
 
 
 def _restarting(task: Task) -> Iterator[Difference]:
