@@ -2281,6 +2281,29 @@ class TestBetweenRuns:
         status, _, err = main("work", "--until-empty", "--", "true")
         assert (status, "locked" in err, lead.show(number)["task"]["lease"]) == (0, True, 0)
 
+    @pytest.mark.parametrize("late", ["reopening", "result"])
+    def test_a_worker_waits_for_a_comment_that_its_brief_needs(self, hosted, team, tmp_path, late):
+        lead, first = team
+        github = hosted.github
+        github.after("POST .*/issues$", lambda _: hosted.tick(), times=100)
+        send(lead, "B", after=[first]), lead.task_claim(first)
+        if late == "reopening":
+            lead.task_done(first, "Done.")
+        github.before("addDiscussionComment", lambda _: github.lag(600))
+        github.after("addDiscussionComment", lambda _: github.lag(0))
+        (lead.task_reopen if late == "reopening" else lead.task_done)(first, "Port 4711.")
+        # GitHub catches up only once the worker has looked for the comment in vain.
+        said = []
+
+        def say(line):
+            said.append(line), github.catch_up()
+
+        command = ["sh", "-c", f"cat >> {tmp_path}/brief$RAPPTERBOOK_TASK"]
+        client = worker.OwnClient(hosted.name, "lead", token=github.user("lead").token)
+        worker.TaskWorker(client, worker.Options(command, until_empty=True), say).run()
+        assert "does not list" in said[0]
+        assert "Port 4711." in min(tmp_path.glob("brief*")).read_text()
+
     def test_a_stopped_worker_withdraws_its_queued_claim(self, hosted, team, monkeypatch):
         lead, number = team
         err = self.stopped_while_queued(monkeypatch, "work", "--", "true")

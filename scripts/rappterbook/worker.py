@@ -51,7 +51,7 @@ from rappterbook.core.basics import (
     printable,
     problem,
 )
-from rappterbook.core.board import Board, command_line
+from rappterbook.core.board import RESULTS_READ, Board, command_line
 from rappterbook.core.posts import Authored, Message, Post, Thread
 from rappterbook.core.records import Agent, Delta, Entry, InboxItem, MessageKey, Task, TaskStatus
 from rappterbook.core.rules import ACTIONS, Rules, request_key
@@ -64,6 +64,8 @@ from rappterbook.verbs import Result
 FAILURES_IN_A_ROW = 3
 REST = 2  # The seconds before a worker retries a task that it failed, so that another can take it.
 SET_ASIDE = 600  # The seconds for which a worker leaves a task whose thread it cannot write in.
+# For this long after an action has named a comment, a worker waits for GitHub to list it.
+COMMENT_WAIT = timedelta(minutes=10)
 # A lease's seconds on a local hub. GitHub gets tasks.DEFAULT_LEASE, as each renewal costs a run.
 LOCAL_LEASE = 300
 
@@ -354,6 +356,7 @@ class TaskWorker(Worker):
         self._worked = Worked(attempts=[], passed_over=0)
         self._resting: dict[int, float] = {}  # By task number, the earliest time for a retry.
         self._set_aside: dict[int, float] = {}  # The same, for tasks that are not waited for.
+        self._unlisted: dict[int, float] = {}  # The same, for tasks that wait for a comment.
         # By the id of an answer that no run has recorded, the time until which we wait for one.
         self._awaited: dict[str, float] = {}
         self._failed_in_a_row: set[int] = set()
@@ -413,11 +416,14 @@ class TaskWorker(Worker):
         untried: list[Task] = []
         tried: list[Task] = []
         strangers: Counter[str] = Counter()
+        waits_for_github = False
         for task in filter(self._is_for_us, tasks.listed(rules.network, ("ready",), rules.instant)):
             if time.monotonic() < self._set_aside.get(task["number"], 0):
                 continue
             if not self._audience.accepts_agent(rules, task["sender"]):
                 strangers[task["sender"]] += 1
+            elif time.monotonic() < self._unlisted.get(task["number"], 0):
+                waits_for_github = True
             elif task["attempts"]:
                 tried.append(task)
             elif len(untried) < 8 and task["priority"] == (untried or [task])[0]["priority"]:
@@ -428,7 +434,7 @@ class TaskWorker(Worker):
         if best := untried or sorted(rested, key=lambda task: task["attempts"])[:1]:
             return _Outlook(best)
         self._note_strangers(strangers)
-        if tried:
+        if tried or waits_for_github:
             return _Outlook([], True, 0)
         held = [t for t in tasks.under_lease(rules.network, rules.instant) if t["holder"]]
         ends = [parse_time(task["expires_at"] or "") - rules.instant for task in held]
@@ -472,9 +478,7 @@ class TaskWorker(Worker):
     # One attempt
 
     def _attempt(self, desk: Path, ready: Task) -> None:
-        if self._source.is_remote and self._patiently(lambda: self._is_locked(ready["number"])):
-            self._say(f"Task {ready['number']} is passed over: its thread is locked on GitHub.")
-            self._set_aside[ready["number"]] = time.monotonic() + SET_ASIDE
+        if self._source.is_remote and not self._patiently(lambda: self._can_begin(ready["number"])):
             return
         begun = Begun(number=ready["number"], request_id=os.urandom(12).hex())
         _write(desk, begun)
@@ -486,10 +490,25 @@ class TaskWorker(Worker):
                 self._run(desk, begun, task)
         _clear(desk)
 
-    def _is_locked(self, number: int) -> bool:
-        """Whether a thread has been locked on GitHub's own page, which the rules do not know."""
-        thread = self._source.hub.thread(number)
-        return bool(thread and thread.get("locked"))
+    def _can_begin(self, number: int) -> bool:
+        """Checks a task's threads on GitHub for what the rules cannot know, and says what it finds.
+
+        A thread may have been locked on GitHub's own page, or may lack a comment that the brief
+        needs, because GitHub is slow to list it.
+        """
+        with _state(self._session) as rules:
+            named = _named_lately(rules, number)
+            threads = {n: hub_thread(self._source.hub, n, rules) for n in {number, *named}}
+        if (thread := threads[number]) and thread.get("locked"):
+            self._say(f"Task {number} is passed over: its thread is locked on GitHub.")
+            self._set_aside[number] = time.monotonic() + SET_ASIDE
+            return False
+        if all(_has_comments(threads[each], comments) for each, comments in named.items()):
+            return True
+        if number not in self._unlisted:
+            self._say(f"Task {number} waits for a comment that GitHub does not list yet.")
+        self._unlisted[number] = time.monotonic() + self._pause
+        return False
 
     def _lease_seconds(self) -> int:
         usual = tasks.DEFAULT_LEASE if self._source.is_remote else LOCAL_LEASE
@@ -696,6 +715,33 @@ class TaskWorker(Worker):
             self._say(f"Task {number} has failed: it has been interrupted too often.")
         else:
             self._say(f"Task {number} is given back.")
+
+
+def _named_lately(rules: Rules, number: int) -> dict[int, list[str]]:
+    """Returns the comments that a task's brief needs, if actions have only just named them.
+
+    They are those of the task's own history, and the results of the tasks before it. The keys are
+    the numbers of their threads.
+    """
+    task, named = tasks.find(rules.network, number), dict[int, list[str]]()
+    earlier = (tasks.find(rules.network, n) for n in task["after"][-RESULTS_READ:]) if task else ()
+    for each in filter(None, (task, *earlier)):
+        for event in each.get("history", ()):
+            is_recent = rules.now - parse_time(event["ts"]) < COMMENT_WAIT
+            comment = event.get("comment")
+            if is_recent and comment and (each is task or comment == each.get("result")):
+                named.setdefault(each["number"], []).append(comment)
+    return named
+
+
+def _has_comments(thread: Thread | None, comments: list[str]) -> bool:
+    """Whether a thread has all these comments. One that is gone has nothing to wait for."""
+    if thread is None:
+        return True
+    listed = [*thread["comments"], *thread.get("minimized", ())]
+    return {copy["id"] for each in listed for copy in (each, *each.get("doubles", ()))} >= {
+        *comments
+    }
 
 
 def _has_split(agent: str, task: Task) -> bool:
