@@ -3479,6 +3479,23 @@ HUB, FIRST = ".rappterbook/hub.sqlite", "state/log/000001.jsonl"
 class TestBackups:
     """A backup holds all that was acknowledged, and a restore refuses a damaged one."""
 
+    def test_a_cursor_from_after_the_backup_hides_nothing_new(self, local_net, tmp_path):
+        setup.backup(Instance(local_net.root), tmp_path / "old.zip")
+        for text in "ABC":
+            Client(local_net.root, "moss").poke("fern", text)
+        kept = Client(local_net.root, "fern").inbox()["cursor"]
+        assert "warnings" not in Client(local_net.root, "fern").inbox(since=kept)
+        said = main("restore", tmp_path / "old.zip", restored := tmp_path / "restored")[1]
+        Client(restored, "moss").poke("fern", "New.")
+        page = Client(restored, "fern").inbox(since=kept)
+        assert "cursor" in said and page["items"][0]["message"] == "New."
+        assert page["cursor"] < kept and "past the end" in page["warnings"][0]
+
+    def test_repair_does_not_call_a_broken_log_sound(self, local_net):
+        segment = next((local_net.state / "log").glob("*.jsonl"))
+        segment.write_bytes(segment.read_bytes().replace(b"retry", b"RETRY", 1))
+        assert "`verify`" in main("--instance", local_net.root, "repair")[1]
+
     def test_none_is_written_into_the_state(self, local_net):
         with pytest.raises(InvalidInput, match="inside the state that it copies"):
             setup.backup(Instance(local_net.root), local_net.state / "memory.zip")

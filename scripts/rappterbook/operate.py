@@ -555,7 +555,10 @@ def _restore(arguments: Arguments) -> Result:
     from rappterbook.jobs import setup
 
     data = setup.restore(Path(arguments.file).expanduser(), Path(arguments.dir).expanduser())
-    return dict(data), f"The network is in {data['instance']}. Serve it with `up --dir`."
+    return dict(data), (
+        f"The network is in {data['instance']}. Serve it with `up --dir`. If it takes the place of"
+        " a later one, have each agent that keeps an inbox cursor forget it."
+    )
 
 
 def _verify(arguments: Arguments) -> Result:
@@ -572,9 +575,8 @@ def _repair(arguments: Arguments) -> Result:
     from rappterbook.jobs import checks
 
     data = checks.repair(instance := _instance(arguments))
-    return data, "\n".join(
-        [f"In {instance.root}:", *(data["mended"] or ["Nothing needed mending."])]
-    )
+    nothing = "Found nothing to mend. It cannot mend the log, which `verify` checks."
+    return data, "\n".join([f"In {instance.root}:", *(data["mended"] or [nothing])])
 
 
 def _transfer(arguments: Arguments) -> Result:

@@ -452,7 +452,11 @@ class _Page(TypedDict):
     total: int
 
 
-class InboxPage(TypedDict):
+class _InboxPage(TypedDict, total=False):
+    warnings: list[str]
+
+
+class InboxPage(_InboxPage):
     """A page of an inbox, newest first."""
 
     agent: str

@@ -125,6 +125,11 @@ def provisional(head: int, rest: str = "") -> str:
     return f"s{head:010}~{rest}"
 
 
+def is_past_the_log(cursor: str, head: int) -> bool:
+    """Whether a cursor names an entry after the log's last, whose `seq` is `head`."""
+    return cursor >= logged(head + 1, "")
+
+
 def _is_recent(cursor: str) -> bool:
     """Whether a cursor is from the last 30 days. Only those are positions in the log."""
     return cursor.startswith("s")

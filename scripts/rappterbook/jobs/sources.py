@@ -481,6 +481,11 @@ class Peer(Published):
 
 # A folder
 
+_LOG_IS_SHORTER = (
+    "Your cursor is past the end of this instance's log, which may have been restored from a"
+    " backup. So the whole inbox is shown. Keep this page's cursor in place of yours."
+)
+
 
 class Live(Source):
     """An instance in a folder on this machine, read through its index."""
@@ -585,6 +590,10 @@ class Live(Source):
     def inbox(self, agent: str, query: Query) -> Json | None:
         def page(views: Views) -> Json | None:
             key = views.network.agents.find(agent)
+            if key and inbox.is_past_the_log(query.after, views.log_head["seq"]):
+                return views.mail.page(key, query._replace(after="")) | {
+                    "warnings": [_LOG_IS_SHORTER]
+                }
             return views.mail.page(key, query) if key else None
 
         return self._read(page)
