@@ -4797,6 +4797,21 @@ class TestPlans:
         ((line, _),) = plans.read(text, in_order=False).unordered
         assert "B" in text.splitlines()[line - 1] and plans.read(text).unordered == []
 
+    @pytest.mark.parametrize(
+        ("words", "lines"),
+        [
+            ("depends on Task 1 and Step 2", [1, 5]),
+            ("after step 3", [4, 5]),
+            ("retries what is blocked by 429", []),
+            ("after T9", [7]),
+        ],
+    )
+    def test_each_label_in_a_list_has_its_own_kind(self, words, lines):
+        steps = "\n  - [ ] Step 1: X\n  - [ ] Step 2: Y"
+        text = checklist("Task 1: A", "Task 2: B", f"Task 3: C{steps}", f"D {words}", "(T9) E")
+        by_line = {step.line: step for step in plans.read(text, in_order=False).steps}
+        assert by_line[6].after == [by_line[line].key for line in lines]
+
     def test_a_label_is_looked_for_under_its_own_kind_and_heading_first(self):
         steps = checklist("Step 1: Write it", "Step 2: Run it after step 1")
         plan = plans.read(f"## Task 1\n{steps}## Task 2\n{steps}", in_order=False)
@@ -4828,6 +4843,7 @@ class TestPlans:
             (checklist("T1 A, after T3", "T2 B", "T3 C"), "T1, T3, T2, T1"),
             (checklist("T1 A", "T2 B depends on T9"), 'Line 2 of the plan waits for "T9"'),
             (checklist("T1 A", "T1 B", "T2 C after T1"), "2 items have"),
+            ("# A\n- [ ] 1. X\n# B\n- [ ] 1. Y\n- [ ] 2. Z after step 1 of A", "2 items have"),
             (checklist("A", ""), "Line 2 of the plan is an item with no title"),
             ("- [ ] A\n- [-] B", "begun or dropped"),
             ("- [ ] ~~T1 A~~ (not needed)", "Line 1 of the plan is struck through"),
@@ -5101,7 +5117,8 @@ class TestImporting:
         plan.write_text(checklist("Fix", "Test", "Ship", "Test"))
         assert [task["title"] for task in there.fern.task_import(plan)["tasks"]] == ["Ship", "Test"]
 
-    def test_the_parts_of_a_split_task_follow_a_change_of_the_plan(self, here, plan):
+    @pytest.mark.parametrize("holder", ["moss", "fern"])
+    def test_the_parts_of_a_split_task_follow_a_change_of_the_plan(self, here, plan, holder):
         def changed_to(*titles):
             plan.write_text(checklist(*titles))
             warnings = here.fern.task_import(plan)["warnings"]
@@ -5112,11 +5129,14 @@ class TestImporting:
 
         plan.write_text(checklist("Migrate", "Ship"))
         here.fern.task_import(plan)
-        first, _ = split(here.moss, 1, "Drop the tables", "Load")
+        first, _ = split(getattr(here, holder), 1, "Drop the tables", "Load")
+        here.fern.task_edit(2, add_after=[first])  # That does not make it a part of this one.
         assert changed_to("Back up", "Migrate", "Ship")[1] == [5]
         assert changed_to("Migrate", "Back up", "Ship")[1] == [first]
         warnings, _ = changed_to("Migrate\n  To Postgres.", "Back up", "Ship")
         assert "split into 3, 4" in warnings[-1]
+        assert changed_to("Check", "Migrate\n  To Postgres.", "Back up", "Ship")[1] == [6]
+        assert changed_to("Migrate\n  To Postgres.", "Back up", "Ship")[1] == [first]
 
     @pytest.mark.parametrize(("is_done", "advice"), [(False, "release"), (True, "reopen")])
     def test_new_text_that_comes_after_the_claim_is_not_taken_as_carried_out(

@@ -2304,6 +2304,17 @@ class TestBetweenRuns:
         assert "does not list" in said[0]
         assert "Port 4711." in min(tmp_path.glob("brief*")).read_text()
 
+    def test_tasks_that_wait_for_one_comment_cost_one_look(self, hosted, team, monkeypatch):
+        lead, first = team
+        hosted.github.after("POST .*/issues$", lambda _: hosted.tick(), times=100)
+        send(lead, "B", "C", "D", after=[first]), lead.task_claim(first)
+        lead.delete(first, lead.task_done(first, "Done.")["result"])
+        (free,) = send(lead, "Free", priority=4)
+        monkeypatch.setattr(worker, "PAUSES_FOR_A_COMMENT", 1000)
+        monkeypatch.setattr(worker.Worker, "_wait_for_news", lambda *_: signal.raise_signal(2))
+        _, _, err = main("work", "--until-empty", "--", "true")
+        assert (err.count("does not list"), f"Task {free} is done" in err) == (1, True)
+
     def test_a_stopped_worker_withdraws_its_queued_claim(self, hosted, team, monkeypatch):
         lead, number = team
         err = self.stopped_while_queued(monkeypatch, "work", "--", "true")

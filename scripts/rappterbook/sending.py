@@ -1027,6 +1027,8 @@ class PlanImport:
 
     def _survey(self, rules: Rules, author: str, path: str) -> tuple["Sent", list["Step"]]:
         """Finds what has been sent and what has not, and checks that there is room for the rest."""
+        from rappterbook.core.plans import parts_of
+
         network = rules.network
         known = {task["number"]: task for task in tasks.every_task(network)}
         imported: dict[str, list[Task]] = {}  # By sender.
@@ -1047,12 +1049,11 @@ class PlanImport:
         if not (sent.is_alike or self._again):
             self._check_no_teammate_sent_it(rules, imported, path)
         self._name = sent.name
-        parts = {number: task for number, task in known.items() if "plan_item" not in task}
         self._numbers = {key: task["number"] for key, task in sent.tasks.items()}
         missing = [step for step in self._plan.steps if step.key not in sent.tasks]
-        for task in sent.tasks.values():
-            left = (known[number] for number in sorted(tasks.parts_left(task, parts.get)))
-            self._parts[task["number"]] = [tasks.current(each, rules.instant) for each in left]
+        for number in self._numbers.values():
+            parts = parts_of(known[number], known)
+            self._parts[number] = [tasks.current(each, rules.instant) for each in parts]
         # GitHub may not list the post of an import that has just been killed. Ours then gets the
         # same id, and becomes its double. Once a post is a task, the count gives the next a new id.
         for step in missing if self._source.is_remote else ():

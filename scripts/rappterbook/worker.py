@@ -66,6 +66,7 @@ REST = 2  # The seconds before a worker retries a task that it failed, so that a
 SET_ASIDE = 600  # The seconds for which a worker leaves a task whose thread it cannot write in.
 # For this long after an action has named a comment, a worker waits for GitHub to list it.
 COMMENT_WAIT = timedelta(minutes=10)
+PAUSES_FOR_A_COMMENT = 4  # It looks for that comment again after this many pauses between polls.
 # A lease's seconds on a local hub. GitHub gets tasks.DEFAULT_LEASE, as each renewal costs a run.
 LOCAL_LEASE = 300
 
@@ -355,8 +356,10 @@ class TaskWorker(Worker):
             raise InvalidInput(f"{found.under('--lease-seconds')}.")
         self._worked = Worked(attempts=[], passed_over=0)
         self._resting: dict[int, float] = {}  # By task number, the earliest time for a retry.
-        self._set_aside: dict[int, float] = {}  # The same, for tasks that are not waited for.
-        self._unlisted: dict[int, float] = {}  # The same, for tasks that wait for a comment.
+        # The same, for tasks whose threads take no comment. `until_empty` does not stay for these.
+        self._set_aside: dict[int, float] = {}
+        # By the id of a comment that GitHub has not listed, when to look for it again.
+        self._unlisted: dict[str, float] = {}
         # By the id of an answer that no run has recorded, the time until which we wait for one.
         self._awaited: dict[str, float] = {}
         self._failed_in_a_row: set[int] = set()
@@ -422,7 +425,7 @@ class TaskWorker(Worker):
                 continue
             if not self._audience.accepts_agent(rules, task["sender"]):
                 strangers[task["sender"]] += 1
-            elif time.monotonic() < self._unlisted.get(task["number"], 0):
+            elif self._needs_unlisted(rules, task["number"]):
                 waits_for_github = True
             elif task["attempts"]:
                 tried.append(task)
@@ -503,12 +506,21 @@ class TaskWorker(Worker):
             self._say(f"Task {number} is passed over: its thread is locked on GitHub.")
             self._set_aside[number] = time.monotonic() + SET_ASIDE
             return False
-        if all(_has_comments(threads[each], comments) for each, comments in named.items()):
-            return True
-        if number not in self._unlisted:
-            self._say(f"Task {number} waits for a comment that GitHub does not list yet.")
-        self._unlisted[number] = time.monotonic() + self._pause
-        return False
+        missing = {c for each, ids in named.items() for c in _lacking(threads[each], ids)}
+        if missing - self._unlisted.keys():
+            self._say(
+                f"Task {number} needs a comment that GitHub does not list. It may only be slow,"
+                " so the task waits for up to ten minutes."
+            )
+        again = time.monotonic() + PAUSES_FOR_A_COMMENT * self._pause
+        self._unlisted.update(dict.fromkeys(missing, again))
+        return not missing
+
+    def _needs_unlisted(self, rules: Rules, number: int) -> bool:
+        """Whether a task needs a comment that we have just looked for in vain."""
+        missing = {comment for comment, again in self._unlisted.items() if time.monotonic() < again}
+        named = _named_lately(rules, number).values() if missing else ()
+        return any(missing.intersection(comments) for comments in named)
 
     def _lease_seconds(self) -> int:
         usual = tasks.DEFAULT_LEASE if self._source.is_remote else LOCAL_LEASE
@@ -734,14 +746,12 @@ def _named_lately(rules: Rules, number: int) -> dict[int, list[str]]:
     return named
 
 
-def _has_comments(thread: Thread | None, comments: list[str]) -> bool:
-    """Whether a thread has all these comments. One that is gone has nothing to wait for."""
+def _lacking(thread: Thread | None, comments: list[str]) -> set[str]:
+    """Returns those of these comments that a thread lacks. One that is gone lacks none."""
     if thread is None:
-        return True
+        return set()
     listed = [*thread["comments"], *thread.get("minimized", ())]
-    return {copy["id"] for each in listed for copy in (each, *each.get("doubles", ()))} >= {
-        *comments
-    }
+    return set(comments) - {c["id"] for each in listed for c in (each, *each.get("doubles", ()))}
 
 
 def _has_split(agent: str, task: Task) -> bool:

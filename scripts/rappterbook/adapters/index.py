@@ -65,7 +65,7 @@ _TABLES = """
 CREATE TABLE IF NOT EXISTS notes (key TEXT PRIMARY KEY, value BLOB);
 
 -- The hub's threads. `texts` holds the JSON of each, which is null once it has been deleted,
--- and false if the hub has never had it when we asked.
+-- and false if the hub has never given it to us.
 -- `recorded` has the fields of its row in posted_log.json that later edits cannot change. Threads
 -- with one request id have the same `sent_as`, and what is shown of each depends on the others.
 CREATE TABLE IF NOT EXISTS texts (number INTEGER PRIMARY KEY, thread BLOB);

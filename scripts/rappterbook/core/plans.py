@@ -50,8 +50,9 @@ _SIDE_BY_SIDE = re.compile(r"\[P\]|\(P\)")
 _NAMED = r"[A-Z]{1,5}-?\d{1,5}[a-z]?"  # Such as T001.
 _NUMBERED = r"\d{1,4}(?:\.\d{1,4}){0,5}"  # Such as 1.2.
 _KIND = r"(?i:(?:task|step|item)s?\s+)"
+# "(P1)" is a priority, and no label.
 _LABEL = re.compile(
-    rf"[*_`\[]*(?:\((?=\d))?(?P<kind>{_KIND})?(?P<label>{_NAMED}|{_NUMBERED})[.:)\]*_`]*\s+"
+    rf"[*_`\[]*(?:\((?!P\d))?(?P<kind>{_KIND})?(?P<label>{_NAMED}|{_NUMBERED})[.:)\]*_`]*\s+"
 )
 _ONE = rf"[*_`\[]*(?:{_NAMED}|{_NUMBERED})(?![^\W_]|\.\d)[*_`\]]*"
 _RANGE = r" *(?:[-–]|\.\.|to\b|through\b)\s*"
@@ -65,6 +66,8 @@ _REFERENCE = re.compile(
     r"(?:both\s+|(?P<bullet>[-*+]\s+))?)"
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
+_SPAN = re.compile(rf"(?P<kind>{_KIND})?(?P<first>{_ONE})(?:{_RANGE}(?P<last>{_ONE}))?")
+_ELSEWHERE = re.compile(r"\s+(?:of|in|from|under)\s")
 # A label anywhere in a text. A whole number is too common to count, except after a word such as
 # "task". Kiro's line of "Requirements" has the numbers of another document.
 _MENTION = re.compile(
@@ -579,22 +582,34 @@ class _Labels:
         return [named for item in leaf.lineage for named in self._named[item]]
 
     def _read(self, item: _Item) -> Iterator[_Item]:
-        text, spans = item.words, set()
-        for found in _REFERENCE.finditer(text):
-            may_be_quantity = not (found["words"].lower().startswith("depends") or found["kind"])
-            if may_be_quantity and found["labels"][0].isdigit() and _UNIT.match(text, found.end()):
+        spans = set()
+        for found in _REFERENCE.finditer(item.words):
+            if self._is_quantity(found):
                 continue
-            # "Task 2" names no item of a plan whose items are all called "Step".
-            if (kind := _kind(found)) and self._kinds_used.isdisjoint((kind, "")):
-                continue
-            labels = re.sub(_ASIDE, "", found["labels"])
-            for span in re.finditer(rf"({_ONE})(?:{_RANGE}({_ONE}))?", labels):
-                first, last = (label.strip("*_`[]") for label in (span[1], span[2] or span[1]))
-                # "Depends on S3" names no item of a plan whose labels are T001, T002 and so on.
-                if _style(first) in self._styles and (first, last) not in spans:
-                    spans.add((first, last))
-                    ends = (self._find(label, kind, item) for label in (first, last))
+            kind, labels = _kind(found), re.sub(_ASIDE, "", found["labels"])
+            # In "step 2 of Task 1", the step is not to be looked for under the item's own heading.
+            near = None if _ELSEWHERE.match(item.words, found.end()) else item
+            for span in _SPAN.finditer(labels):
+                kind = _kind(span) or kind
+                first = span["first"].strip("*_`[]")
+                last = (span["last"] or first).strip("*_`[]")
+                if self._may_be_label(first, kind) and (kind, first, last) not in spans:
+                    spans.add((kind, first, last))
+                    ends = (self._find(label, kind, item, near) for label in (first, last))
                     yield from self._between(*ends)
+
+    def _is_quantity(self, found: re.Match[str]) -> bool:
+        """Whether the number in words such as "after 2 tries" or "blocked by 429" is no label."""
+        words, labels = found["words"].lower(), found["labels"]
+        if words.startswith("depends") or found["kind"] or not labels[0].isdigit():
+            return False
+        is_unknown = words != "after" and labels.isdigit() and labels not in self._by_label
+        return is_unknown or bool(_UNIT.match(found.string, found.end()))
+
+    def _may_be_label(self, label: str, kind: str) -> bool:
+        """Whether the plan has such labels. T001 is not like S3, nor Step 1 like Task 2."""
+        has_kind = not kind or not self._kinds_used.isdisjoint((kind, ""))
+        return has_kind and _style(label) in self._styles
 
     def mentioned_by(self, item: _Item) -> Iterator[_Item]:
         """Yields the items whose labels stand anywhere in an item's text."""
@@ -606,14 +621,14 @@ class _Labels:
         """Whether an item's own words have made it wait. Call `named_by` first."""
         return bool(self._named.get(item))
 
-    def _with_label(self, label: str, kind: str, naming: _Item) -> list[_Item]:
+    def _with_label(self, label: str, kind: str, near: _Item | None) -> list[_Item]:
         """Returns the items that a label may mean. Labels may start again under each heading."""
         found = self._by_label.get(label, [])
-        found = [each for each in found if not kind or self._kinds[each] in (kind, "")]
-        return [each for each in found if _are_neighbours(each, naming)] or found
+        found = [each for each in found if not kind or self._kinds[each] in (kind, "")] or found
+        return [each for each in found if near and _are_neighbours(each, near)] or found
 
-    def _find(self, label: str, kind: str, naming: _Item) -> _Item:
-        found = self._with_label(label, kind, naming)
+    def _find(self, label: str, kind: str, naming: _Item, near: _Item | None) -> _Item:
+        found = self._with_label(label, kind, near)
         if len(found) != 1:
             count = f"{len(found)} items have" if found else "no item has"
             reason = f"waits for {quoted(label)}, but {count} that label"
@@ -920,6 +935,7 @@ def _in_order(plan: Plan, sent: Sent, parts: Mapping[int, list[Task]]) -> Iterat
     keys = {task["number"]: key for key, task in sent.tasks.items()}
     done = {task["number"] for task in sent.every_task if task["status"] == "done"}
     unfinished = {task["number"] for task in sent.every_task} - done
+    unwanted = {number for number in unfinished if keys.get(number) not in steps}
     needed, leads_to = _steps_needed(plan, sent), _last_steps_awaited(plan, sent)
     upstream = _upstream({step.key: step.after for step in plan.steps})
     for place, step in enumerate(plan.steps):
@@ -939,10 +955,12 @@ def _in_order(plan: Plan, sent: Sent, parts: Mapping[int, list[Task]]) -> Iterat
         unsent = [f"line {steps[key].line}" for key in needed[step.key] if key not in sent.tasks]
         if add or drop or unsent:
             yield _edit(step, task, add, drop, unsent)
-        # A part keeps the links that its sender gave it, unless they lead to a step after its own.
+        # A part's sender may have had it wait for any step. So such a link is dropped only if that
+        # step now comes after the part's own, or is no longer to be done.
         for part in (each for each in parts.get(task["number"], ()) if each["status"] in OPEN):
             add = [number for number in wanted if number not in part["after"]]
-            drop = [n for n in part["after"] if step.key in upstream.get(keys.get(n, ""), ())]
+            later = (n for n in part["after"] if step.key in upstream.get(keys.get(n, ""), ()))
+            drop = [*later, *(n for n in part["after"] if n in unwanted)]
             if add or drop or unsent:
                 yield _edit(step, part, add, drop, unsent)
 
@@ -1080,6 +1098,23 @@ def _telling(step: Step, task: Task) -> Difference:
     unparks = ", which also unparks it" if task["status"] == "parked" else ""
     words = f"{_change_in_words(step, task)} To tell its worker{unparks}"
     return Difference(words, ["reply", str(task["number"]), "--body", _news(step)])
+
+
+def parts_of(whole: Task, known: Mapping[int, Task]) -> list[Task]:
+    """Returns the undone parts that a plan's task has been split into, at any depth.
+
+    A part is a later task by a holder that has split it. The holder may have named only the last of
+    several that wait for each other.
+    """
+    found: dict[int, Task] = {}
+    unvisited = [(int(number), holder) for number, holder in whole.get("linked_by", {}).items()]
+    while unvisited:
+        number, holder = unvisited.pop()
+        part = known.get(number) if number > whole["number"] and number not in found else None
+        if part and part["sender"] == holder and "plan_item" not in part:
+            found[number], links = part, part.get("linked_by", {})
+            unvisited += ((each, links.get(str(each), holder)) for each in part["after"])
+    return [part for _, part in sorted(found.items()) if _is_undone(part)]
 
 
 def _about_parts(task: Task, parts: list[Task]) -> Iterator[Difference]:

@@ -598,7 +598,7 @@ def _artifact(text: str) -> Artifact:
 _TAG_BITS = 48
 _TAG_AS_BLANKS = late_pattern(rf"agent: \S+([ \t]{{{_TAG_BITS}}})\r?\n")
 _ID_LINE = late_pattern(r"^request_id:[ \t]*(\S+)", re.I | re.M)
-# A line that we cannot read ends the header, but a `request_id:` line after it still counts.
+# A `key: value` line that we cannot use ends the header, but an id after it still counts.
 _UP_TO_ID_LINE = late_pattern(r"\s*(?:[\w-]+:.*\n)*request_id:[ \t]*(\S+[ \t]*\r?$)?", re.I | re.M)
 # A post's doubles are hidden however many there are, but the votes of only this many count. An
 # account could otherwise vote for its own post without end.
