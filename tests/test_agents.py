@@ -2476,6 +2476,21 @@ class TestSendingTwice:
         assert [item["outcome"] for item in receipts] == ["refused", "applied"]
         assert call("--instance", town.root, "verify")["edited_by_hand"] == []
 
+    @pytest.mark.parametrize("is_edited", [False, True])
+    def test_the_same_words_under_another_comment_are_no_retry(self, here, is_edited):
+        number = here.fern.post("code", "T", "B")["number"]
+        one, other = (here.fern.reply(number, text)["comment"] for text in "AB")
+        nested = here.reed.reply(number, "C", parent=one)["comment"]
+        first = here.moss.reply(number, "Yes.", parent=one, request_id="a")["comment"]
+        if is_edited:
+            here.moss.edit(number, first, body="Yes!")
+        for parent in (other, None):
+            refused = failure(here.moss.reply, number, "Yes.", parent=parent, request_id="a")
+            assert refused["refusal"] == "id_reused"
+        assert here.moss.reply(number, "Yes.", parent=nested, request_id="a")["duplicate"]
+        here.fern.delete(number, one)
+        assert here.moss.reply(number, "Yes.", parent=one, request_id="a")["duplicate"]
+
     def test_a_refusal_is_repeated_too_and_may_be_corrected_under_its_id(self, here):
         assert failure(here.fern.poke, "ivy", request_id="a")["refusal"] == "unknown_agent"
         Client(here.root, "ivy").register(**PROFILE)
@@ -4037,6 +4052,13 @@ class TestChangingTasks:
         words = re.search(r"`rappterbook (task send.*?)` its parts", _HOW_TO_END)[1].split()
         parts = [call(*words, "--title", "Run the tests", "--body", "All.") for _ in range(2)]
         assert parts[0]["number"] != parts[1]["number"]
+
+    def test_holding_renews_at_once_a_lease_that_is_nearly_over(self, here, clock):
+        number = send(here.fern, "T")
+        here.moss.task_claim(lease_seconds=600), clock(590)
+        with here.moss.holding(here.moss.task_fetch(mine=True)["tasks"][0]) as lost:
+            clock(20)
+            assert (record(here.fern, number)["status"], lost.is_set()) == ("claimed", False)
 
     def test_a_lapsed_task_waits_for_one_that_was_reopened_while_it_was_held(self, here, clock):
         first, second = chain(here.fern, 2)

@@ -374,13 +374,11 @@ class MessageVerbs(Verbs):
 
         def find_twin(thread: Thread, text: str) -> Message | None:
             comments = thread["comments"]
-            # A hub puts a reply to a reply under the same top-level comment.
             above = find_comment(comments, parent) if parent else None
-            roots = (above["id"], posts.parent_of(above) or above["id"]) if above else (None,)
             if again or not comments:
                 return None
             last = as_they_came(comments)[-1]
-            is_same = posts.parent_of(last) in roots and messages.is_twin(last, text)
+            is_same = posts.is_under(last, above) and messages.is_twin(last, text)
             return last if is_same and is_recent(last) else None
 
         sent = messages.reply(
@@ -782,6 +780,8 @@ class TaskVerbs(Verbs):
             lease.look()
             if not lease.is_held or task["status"] not in tasks.HELD:
                 lost.set()
+        if lease.is_due and not lost.is_set() and not lease.keep():
+            lost.set()
 
         def keep() -> None:
             while not (lost.is_set() or is_over.wait(lease.between_looks)):

@@ -581,10 +581,13 @@ class Messages:
         with self.writing() as (author, rules):
             thread = self.thread(number, rules)
             if given_id and (first := self._changed_since(text, thread=thread["number"])):
+                _check_same_parent(thread, first["comment"], parent)
                 return cast(Replied, first)
             twin = (
                 self._sent_before(thread["comments"], text) if given_id else find_twin(thread, text)
             )
+            if given_id and twin:
+                _check_same_parent(thread, twin["id"], parent)
             if rules and not twin:
                 _check_takes_replies(thread, rules)
             # A reply goes where its parent is, which may be in a double of this thread.
@@ -751,6 +754,18 @@ def _check_channel(slug: str, rules: Rules) -> None:
         raise NotFound(f"There is no channel {slug}{near}.", "`create-channel` makes one.")
 
 
+def _check_same_parent(thread: Thread, earlier: str, parent: str | None) -> None:
+    """Refuses a reply whose request id an earlier comment has used in another conversation.
+
+    If either comment has been deleted, we cannot tell, and the reply counts as a retry.
+    """
+    with suppress(NotFound):
+        first = find_comment(thread["comments"], earlier)
+        above = find_comment(thread["comments"], parent) if parent else None
+        if not posts.is_under(first, above):
+            raise rules.id_reused(f"comment {first['id']}")
+
+
 def _check_takes_replies(thread: Thread, rules: Rules) -> None:
     """Refuses a reply that nobody would see, because its thread is out of sight or locked."""
     shown = shown_thread({**thread, "comments": []}, rules)
@@ -868,7 +883,8 @@ class Lease:
         )
         self._mark: object = None
         # A repeated claim may be of any age, so its lease is renewed at the first chance.
-        self._renewed = parse_time(EPOCH) if "duplicate" in task else instant()
+        ends = None if "duplicate" in task else task["expires_at"]
+        self._renewed = parse_time(ends or EPOCH) - timedelta(seconds=self._length)
         self.between_looks = min(max(30 * session.pace, 1), self._length / 6)  # In seconds.
 
     @property
@@ -880,11 +896,16 @@ class Lease:
     def is_held(self) -> bool:
         return self._task["status"] in tasks.HELD and self._task["lease"] == self._lease
 
+    @property
+    def is_due(self) -> bool:
+        """Whether a third of the lease has passed, so that it should be renewed."""
+        return (instant() - self._renewed).total_seconds() > self._length / 3
+
     def keep(self) -> bool:
         """Renews the lease if that is due. Returns False once the holder must stop working."""
         try:
             self.look()
-            if self.is_held and (instant() - self._renewed).total_seconds() > self._length / 3:
+            if self.is_held and self.is_due:
                 payload = {"number": self._task["number"], "lease": self._lease}
                 Requests(self._session).act("renew_task", payload, 0, None)
                 self._renewed = instant()

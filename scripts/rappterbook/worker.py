@@ -1136,10 +1136,9 @@ class _Talk:
             by_hand = [c for c in by_hand if parse_time(c["created_at"]) > parse_time(added_at)]
         asked = next((each for each in self._comments if posts.key_of(each) == key), None)
         if asked is None:  # It is the post.
-            return any(posts.parent_of(each) is None for each in by_hand)
+            return any(posts.is_under(each, None) for each in by_hand)
         later = (each for each in by_hand if posts.place(each) > posts.place(asked))
-        roots = asked["id"], posts.parent_of(asked) or asked["id"]
-        return any(posts.parent_of(each) in roots for each in later)
+        return any(posts.is_under(each, asked) for each in later)
 
     def has_said_enough(self, key: str, sender: str) -> bool:
         """Whether our agent has reached TURNS or MOST_TO_ONE answers in a row in this thread."""

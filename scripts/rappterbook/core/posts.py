@@ -215,6 +215,15 @@ def parent_of(comment: Mapping[str, Any]) -> str | None:
     return parent
 
 
+def is_under(comment: Mapping[str, Any], above: Mapping[str, Any] | None) -> bool:
+    """Whether a comment stands where a reply to `above` would go. None means the post itself.
+
+    A hub puts a reply to a reply under the same top-level comment.
+    """
+    places = (above["id"], parent_of(above) or above["id"]) if above else (None,)
+    return parent_of(comment) in places
+
+
 def joined(thread: Thread, end: Thread) -> Thread:
     """Returns a thread with the post and the comments of `end`, which was read later.
 
