@@ -4813,6 +4813,8 @@ class TestPlans:
             checklist("1. A", "2. B\n  **Dependencies:** task 1"),
             checklist("1. A\n  - [ ] 1.1 Part of task 1", "2. B, which needs step #1"),
             checklist("T1 A", "T2 B needs T1\n  - [ ] Its part"),
+            "1. [ ] A\n2. [ ] B (after #1)",
+            "1. [ ] A\n2. [ ] B (requires 1)\n3. [ ] C needs 1 day",
         ],
     )
     def test_any_kind_of_label_or_item_is_warned_of_if_it_sets_no_order(self, text):
@@ -4833,6 +4835,9 @@ class TestPlans:
         text = checklist("Task 1: A", "Task 2: B", f"Task 3: C{steps}", f"D {words}", "(T9) E")
         by_line = {step.line: step for step in plans.read(text, in_order=False).steps}
         assert by_line[6].after == [by_line[line].key for line in lines]
+
+    def test_a_count_is_no_heading_of_a_version_that_begins_with_it(self):
+        assert len(plans.read(checklist("3 retries on upload", "3.11 support")).steps) == 2
 
     def test_a_label_is_looked_for_under_its_own_kind_and_heading_first(self):
         steps = checklist("Step 1: Write it", "Step 2: Run it after step 1")
@@ -4869,6 +4874,7 @@ class TestPlans:
             (checklist("A", ""), "Line 2 of the plan is an item with no title"),
             ("- [ ] A\n- [-] B", "begun or dropped"),
             ("- [ ] ~~T1 A~~ (not needed)", "Line 1 of the plan is struck through"),
+            ("- [ ] **~~A~~**: cancelled", "Line 1 of the plan is struck through"),
             ("- [x] ~~A~~\n- [ ] T2 ~~B~~", "Line 2 of the plan is struck through"),
             ("- [ ] A\n```\n- [ ] B", "Line 2 of the plan opens a code fence"),
             ("- [ ] A\n\x1b[32m- [ ] B", "Line 2 of the plan holds the control"),

@@ -69,9 +69,10 @@ _REFERENCE = re.compile(
 _SPAN = re.compile(rf"(?P<kind>{_KIND})?(?P<first>{_ONE})(?:{_RANGE}(?P<last>{_ONE}))?")
 _ELSEWHERE = re.compile(r"\s+(?:of|in|from|under)\s")
 # A label anywhere in a text. A whole number is too common to count, except after a word such as
-# "task". Kiro's line of "Requirements" has the numbers of another document.
+# "task" or "needs". Kiro's line of "Requirements" has the numbers of another document.
 _MENTION = re.compile(
-    rf"(?i:requirements?:.*)|(?<![^\W_])(?:{_KIND}#?|(?<!\d\.)(?=[A-Z]|\d+\.\d))"
+    rf"(?i:requirements?:.*)|(?<![^\W_])(?:{_KIND}|#|(?<!\d\.)(?=[A-Z]|\d+\.\d)"
+    r"|(?i:needs|requires)\s+(?=\d+(?: *(?:[,.;)\n]|and\b|\Z))))"
     rf"({_NAMED}|{_NUMBERED})(?![^\W_]|\.\d)"
 )
 # What follows a number that is a quantity, as in "give up after 1.5 seconds".
@@ -477,7 +478,7 @@ class _Scanner:
         if mark and mark in "~/-":
             hint = "Write [ ] to have it sent, or [x] to leave it out."
             raise _fault(number, f"is marked [{mark}], which may mean begun or dropped", hint)
-        if not mark and re.fullmatch(r"~~[^~]+~~( ?[-–—(].*)?", _words(title)):
+        if not mark and re.match(r"[*_]*~~[^~]+~~", _words(title)):
             hint = "Take the tildes away to have it sent, or write [x] to leave it out."
             raise _fault(number, "is struck through, but not ticked", hint)
         if len(self._found) == MAX_ITEMS:
@@ -501,6 +502,7 @@ class _Scanner:
                 e
                 for e in above
                 if e.sections == item.sections and item.label.startswith(f"{e.label}.")
+                if not re.match(r"\d+ ", e.title)  # As in "3 retries", that may be a count.
             ),
             None,
         )
