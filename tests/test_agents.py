@@ -3102,17 +3102,41 @@ class TestWhileGitHubLags:
     def test_doubles_are_listed_oldest_first_whichever_are_recorded(self, recorded):
         same = {"title": "T", "body": "request_id: a\n\nB", "account": 7}
         copies = [same | {"number": n, "created_at": f"2026-01-01T00:00:0{n}Z"} for n in (1, 2, 3)]
-        assert posts.sort_copies(copies, {"post:1"}, recorded) == [copies]
+        assert posts.sort_copies(copies, {"post:1"}, dict.fromkeys(recorded, "post:1")) == [copies]
 
     @pytest.mark.parametrize(
         "header", ["agent: moss\nchannel: Show and Tell", "tags: retry", "agent: Moss Bot", "\r"]
     )
     def test_an_odd_line_before_it_does_not_void_a_request_id(self, lagging, header):
+        key = "request-id" if "tags" in header else "request_id"
         for _ in "12":
-            text = f"{header}\nrequest_id: a\n\nFor @fern."
+            text = f"{header}\n{key}: a\n\nFor @fern."
             lagging.repo.discuss(lagging.github.user("moss"), "T", text)
         lagging.tick()
         assert (len(news(lagging.fern, "mention")), news(lagging.moss, "notice")) == (1, [])
+
+    @pytest.mark.parametrize("change", ["new id", "first deleted", "double deleted"])
+    def test_a_double_stays_with_its_comment_whatever_becomes_of_either(self, lagging, change):
+        fern, moss, reed = map(lagging.github.user, NAMES)
+        thread = lagging.repo.discuss(moss, "T", "B")
+        first, double = (self.send_with_one_id(lagging, "Top.", thread=thread) for _ in "12")
+        thread.comment(fern, "Hello.", double), thread.comment(reed, "Hello too.", first)
+        lagging.tick(), lagging.github.advance(60)
+        if change == "new id":
+            first.edit(moss, "request_id: b\n\nTop!")
+        else:
+            (first if change == "first deleted" else double).delete()
+        thread.comment(reed, "Answer.", first), thread.comment(moss, "Unrelated.")
+        tick.run(lagging._instance(), rescan=True)
+        assert ("reply", "Answer.") in said(news(lagging.fern, "reply"))
+
+    def test_an_edit_of_a_late_retry_changes_the_comment_that_it_repeats(self, lagging):
+        moss = lagging.github.user("moss")
+        thread = lagging.repo.discuss(moss, "T", "B")
+        *_, retry = (self.send_with_one_id(lagging, words, thread=thread) for words in "ABA")
+        lagging.tick(), lagging.github.advance(60), retry.edit(moss, "request_id: a\n\nA!")
+        tick.run(lagging._instance(), rescan=True)
+        assert [body for body, _ in bodies(lagging.fern.show(thread.number))] == ["A!", "B"]
 
     def test_a_recorded_double_belongs_to_one_post(self, lagging):
         first, double = (self.send_with_one_id(lagging, "One.") for _ in "12")

@@ -608,7 +608,9 @@ _TAG_BITS = 48
 _TAG_AS_BLANKS = late_pattern(rf"agent: \S+([ \t]{{{_TAG_BITS}}})\r?\n")
 _ID_LINE = late_pattern(r"^request_id:[ \t]*(\S+)", re.I | re.M)
 # A `key: value` line that we cannot use ends the header, but an id after it still counts.
-_UP_TO_ID_LINE = late_pattern(r"\s*(?:[\w-]+:.*\n)*request_id:[ \t]*(\S+[ \t]*\r?$)?", re.I | re.M)
+_UP_TO_ID_LINE = late_pattern(
+    r"\s*(?:[\w-]+:.*\n)*request[_-]id:[ \t]*(\S+[ \t]*\r?$)?", re.I | re.M
+)
 # A post's doubles are hidden however many there are, but the votes of only this many count. An
 # account could otherwise vote for its own post without end.
 _DOUBLES_WITH_VOTES = 3
@@ -628,7 +630,7 @@ def tag_in(text: str) -> int | None:
     """The tag of the request id that a message's header holds, in either spelling."""
     if blanks := _TAG_AS_BLANKS.match(text):
         return int(blanks[1].replace(" ", "0").replace("\t", "1"), 2)
-    if "request_id" not in text.lower():
+    if "request" not in text.lower():
         return None
     line = _ID_LINE.search(text.removesuffix(read_header(text).body)) or _UP_TO_ID_LINE.match(text)
     return tag_of(line[1].strip()) if line and line[1] and line[1].isascii() else None
@@ -663,14 +665,14 @@ def key_of(message: Thread | Message) -> MessageKey:
 
 
 def sort_copies(
-    messages: Iterable[_Raw], settled: Container[str], known_doubles: Container[str]
+    messages: Iterable[_Raw], settled: Container[str], originals: Mapping[str, str]
 ) -> list[list[_Raw]]:
     """Groups the copies of each message. A group has the one to show first, then its doubles.
 
     The earliest copy is normally the one shown. But a hub that lags can deliver a later copy first,
     so the keys of the messages that readers have already seen are in `settled`, and those never
-    become doubles. A message in `known_doubles` stays a double, even if the shown copy is edited or
-    deleted.
+    become doubles. `originals` maps the key of each recorded double to that of the message which it
+    repeats. It stays that message's double, however either is edited, and goes if that is deleted.
 
     Copies must have the same body, unless the shown one has been edited. Their titles may differ,
     because GitHub does not count a change of title as an edit.
@@ -682,39 +684,31 @@ def sort_copies(
 
     def precedence(message: _Raw) -> tuple[bool, bool, datetime]:
         key = key_of(message)
-        return key in known_doubles, key not in settled, parse_time(message["created_at"])
+        return key in originals, key not in settled, parse_time(message["created_at"])
 
     groups: list[list[_Raw]] = []
-    by_id: dict[str | None, list[list[_Raw]]] = {}
+    by_key: dict[str, list[_Raw]] = {}
+    by_id: dict[str | None, list[_Raw]] = {}  # The latest group with each id.
     by_body: dict[tuple[str | None, bytes], list[_Raw]] = {}
     for message in sorted(messages, key=precedence):
-        key, name = key_of(message), sent_as(message["account"], message["body"])
-        body = words_of(message["body"]) if name else b""
-        group, with_same_id = by_body.get((name, body)), by_id.get(name, [])
-        if key in known_doubles:
-            (group or _last_begun_before(message, with_same_id)).append(message)
+        if (key := key_of(message)) in originals:
+            by_key.get(originals[key], []).append(message)
             continue
-        latest = with_same_id[-1] if with_same_id else None
+        name = sent_as(message["account"], message["body"])
+        body = words_of(message["body"]) if name else b""
+        group, latest = by_body.get((name, body)), by_id.get(name)
         if not group and latest and ("edited_at" in latest[0] or _is_our_edit(message)):
             group = latest
-        if group and key not in settled and _may_repeat(message, group[0]):
-            group.append(message)
-        else:
-            groups.append([message])
+        if not (group and key not in settled and _may_repeat(message, group[0])):
+            groups.append(group := [])
             if name:
-                by_body[name, body] = groups[-1]
-                by_id.setdefault(name, []).append(groups[-1])
+                by_body[name, body] = by_id[name] = group
+        group.append(message)
+        by_key[key] = group
     # The order of the doubles must not depend on which of them have been recorded so far.
     for group in groups:
         group[1:] = sorted(group[1:], key=lambda m: (parse_time(m["created_at"]), key_of(m)))
     return groups
-
-
-def _last_begun_before(double: _Raw, groups: Sequence[list[_Raw]]) -> list[_Raw]:
-    """The group that a double most likely repeats, or an empty list if there is no group."""
-    written = parse_time(double["created_at"])
-    earlier = (each for each in reversed(groups) if parse_time(each[0]["created_at"]) <= written)
-    return next(earlier, groups[0] if groups else [])
 
 
 def _may_repeat(message: Thread | Message, shown: Thread | Message) -> bool:
@@ -765,17 +759,22 @@ def without_doubles(
     tags = [tag for tag in (tag_in(each["body"]) for each in comments) if tag is not None]
     if not doubles and "doubles" not in recorded and len(set(tags)) == len(tags):
         return thread
-    groups = sort_copies(comments, settled, set(recorded.get("doubles", ())))
-    return {**thread, "comments": _nested(groups)}
+    originals, key = recorded.get("originals", {}), MessageKey.comment
+    groups = sort_copies(comments, settled, {key(copy): key(of) for copy, of in originals.items()})
+    return {**thread, "comments": _nested(groups, originals)}
 
 
-def _nested(groups: Sequence[list[Message]]) -> list[Message]:
+def _nested(groups: Sequence[list[Message]], originals: Mapping[str, str]) -> list[Message]:
     """A comment for each group of copies, oldest first and with each reply after its parent."""
     shown_id = {copy["id"]: copies[0]["id"] for copies in groups for copy in copies}
+    # A double may have been deleted. The replies to it stay with the comment that it repeated.
+    shown_id |= {copy: shown_id[of] for copy, of in originals.items() if of in shown_id}
     comments: dict[str, Message] = {}
     for first, *doubles in sorted(groups, key=lambda copies: place(copies[0])):
         comment = comments[first["id"]] = _as_last_edited(first, doubles)
-        comment["parent"] = shown_id.get(first["parent"] or "", first["parent"])
+        if parent := shown_id.get(parent_of(first) or ""):
+            comment["parent"] = parent
+            comment.pop("lost_parent", None)
         if doubles:
             comment["doubles"] = doubles
             comment["votes"] += sum(each["votes"] for each in doubles[:_DOUBLES_WITH_VOTES])
@@ -844,6 +843,7 @@ class Shown(NamedTuple):
     # These messages have a `request_id:` line that gives no id. Their authors are told.
     with_unusable_id: Container[MessageKey] = ()
     reused_ids: Mapping[MessageKey, Sequence[ReusedId]] = {}  # The caller of `attribute` adds them.
+    originals: Mapping[str, str] = {}  # See `PostRow`.
 
 
 def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRow) -> Shown:
@@ -929,7 +929,8 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
         post["pinned"] = True
     messages: list[Thread | Message] = [thread, *thread["comments"]]
     unusable = {key_of(each) for each in messages if _has_unusable_id(each["body"])}
-    return Shown(post, withheld, frozenset(subjects), unusable)
+    originals = recorded.get("originals", {})
+    return Shown(post, withheld, frozenset(subjects), unusable, originals=originals)
 
 
 def _voice(raw: Thread | Message, shown: Authored, policy: Policy) -> int | str:
@@ -973,13 +974,15 @@ def _channel(header: Header, thread: Thread, network: Network, recorded: PostRow
 def recorded_in(row: PostRow | None) -> PostRow:
     """Returns the fields of a post's row that `attribute` must keep to.
 
-    They are its `ref`, its `doubles`, and the channel that it was imported with.
+    They are its `ref`, its `doubles` and `originals`, and the channel that it was imported with.
     """
     settled: PostRow = {}
     if row and "ref" in row:
         settled["ref"] = row["ref"]
     if row and "doubles" in row:
         settled["doubles"] = row["doubles"]
+    if row and "originals" in row:
+        settled["originals"] = row["originals"]
     if row and "digest" not in row and "channel" in row:  # No run of ours has written this row.
         settled["imported_channel"] = row["channel"]
     elif row and "imported_channel" in row:

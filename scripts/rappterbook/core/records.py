@@ -206,6 +206,7 @@ class PostRow(TypedDict, total=False):
     first_written: str  # When it was written, if it was later carried over from a local network.
     task: Task  # The record of a finished task that has been moved out of tasks.json.
     doubles: list[str]  # The keys of the second copies of this post and of its comments.
+    originals: dict[str, str]  # By the id of a comment's second copy, the id of the one it repeats.
 
 
 class TrendingRow(TypedDict):

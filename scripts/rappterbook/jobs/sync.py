@@ -343,7 +343,11 @@ class Filing:
             ]
             numbers = [each["number"] for each in with_same_id]
             listed = {MessageKey.post(each) for each in numbers if self._has_been_listed(each)}
-            known = {key for each in numbers for key in index.recorded(each).get("doubles", ())}
+            known = {
+                key: MessageKey.post(each)
+                for each in numbers
+                for key in index.recorded(each).get("doubles", ())
+            }
             groups = {g[0]["number"]: g[1:] for g in posts.sort_copies(with_same_id, listed, known)}
             if number not in groups:
                 return None
@@ -993,6 +997,15 @@ class _HourlyLimits:
         return hold | {"reason": f"{limit} are listed. A moderator can show it."}
 
 
+def _originals(post: Post) -> dict[str, str]:
+    """Maps the id of each comment's double to the id of that comment."""
+    return {
+        str(MessageKey(double).comment_id): comment["id"]
+        for comment in post["comments"]
+        for double in comment.get("doubles", ())
+    }
+
+
 class _Recorder:
     """Writes what the index shows of threads into the state and its log."""
 
@@ -1031,11 +1044,7 @@ class _Recorder:
 
         That happens when a holder's report was sent twice.
         """
-        shown = {
-            MessageKey(double).comment_id: comment["id"]
-            for comment in post["comments"]
-            for double in comment.get("doubles", ())
-        }
+        shown = _originals(post)
         if shown and (task := tasks.table(self._network).get(str(post["number"]))):
             fields = ("comment", "earlier_comment", "result", "answer")
             named = {field: task.get(field) for field in fields}
@@ -1057,6 +1066,8 @@ class _Recorder:
         meta["highest"] = max(number, meta.get("highest", 0))
         if doubles := [key for _, each in inbox.messages(post) for key in each.get("doubles", ())]:
             row["doubles"] = list(dict.fromkeys([*row.get("doubles", ()), *doubles]))
+        if originals := _originals(post):
+            row["originals"] = row.get("originals", {}) | originals
         self._network.set_unlisted_copies(number, ())
         # With the digest, any change that a reader could see makes a commit, and so a deploy.
         if not (is_doubted and "digest" in row):
