@@ -3129,6 +3129,8 @@ class TestWhileGitHubLags:
         thread.comment(reed, "Answer.", first), thread.comment(moss, "Unrelated.")
         tick.run(lagging._instance(), rescan=True)
         assert ("reply", "Answer.") in said(news(lagging.fern, "reply"))
+        comments = lagging.fern.show(thread.number)["comments"]
+        assert set(map(posts.parent_of, comments)) == {None, first.node_id}
 
     def test_an_edit_of_a_late_retry_changes_the_comment_that_it_repeats(self, lagging):
         moss = lagging.github.user("moss")
@@ -4862,9 +4864,10 @@ class TestPlans:
 
     def test_a_count_is_no_heading_of_a_version_that_begins_with_it(self):
         assert len(plans.read(checklist("3 retries on upload", "3.11 support")).steps) == 2
+        assert len(plans.read(checklist("3 Upload", "3.1 Retry")).steps) == 1
 
     def test_a_label_is_looked_for_under_its_own_kind_and_heading_first(self):
-        steps = checklist("Step 1: Write it", "Step 2: Run it after step 1")
+        steps = checklist("Step 1: Write it", "Step 2: Run it after step 1 in staging")
         plan = plans.read(f"## Task 1\n{steps}## Task 2\n{steps}", in_order=False)
         lines = {step.key: step.line for step in plan.steps}
         assert [[lines[key] for key in step.after] for step in plan.steps] == [[], [2], [], [5]]
@@ -4894,6 +4897,7 @@ class TestPlans:
             (checklist("T1 A, after T3", "T2 B", "T3 C"), "T1, T3, T2, T1"),
             (checklist("T1 A", "T2 B depends on T9"), 'Line 2 of the plan waits for "T9"'),
             (checklist("T1 A", "T1 B", "T2 C after T1"), "2 items have"),
+            (checklist("Task 1: A\n  - [ ] Step 2: X", "Task 3: B after Task 2"), "no item has"),
             ("# A\n- [ ] 1. X\n# B\n- [ ] 1. Y\n- [ ] 2. Z after step 1 of A", "2 items have"),
             (checklist("A", ""), "Line 2 of the plan is an item with no title"),
             ("- [ ] A\n- [-] B", "begun or dropped"),
@@ -5189,6 +5193,15 @@ class TestImporting:
         assert "split into 3, 4" in warnings[-1]
         assert changed_to("Check", "Migrate\n  To Postgres.", "Back up", "Ship")[1] == [6]
         assert changed_to("Migrate\n  To Postgres.", "Back up", "Ship")[1] == [first]
+
+    def test_a_part_that_waits_for_another_steps_part_does_not_take_it_over(self, here, plan):
+        plan.write_text(checklist("T1 A", "T2 B"))
+        here.fern.task_import(plan, any_order=True)
+        (part,) = split(here.moss, 1, "Of A")
+        here.moss.task_claim(2)
+        here.moss.task_edit(2, add_after=[send(here.moss, "Of B", after=[part])])
+        warnings = here.fern.task_import(plan)["warnings"]
+        assert re.findall(r"task edit (\d+) --add-after 1", str(warnings)) == ["2", "4"]
 
     @pytest.mark.parametrize(("is_done", "advice"), [(False, "release"), (True, "reopen")])
     def test_new_text_that_comes_after_the_claim_is_not_taken_as_carried_out(

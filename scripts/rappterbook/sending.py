@@ -882,9 +882,10 @@ class Lease:
             task["lease_seconds"],
         )
         self._mark: object = None
-        # A repeated claim may be of any age, so its lease is renewed at the first chance.
+        # The lease may have begun well before now, so we count back from its end. A repeated claim
+        # may be of any age, so its lease is renewed at the first chance.
         ends = None if "duplicate" in task else task["expires_at"]
-        self._renewed = parse_time(ends or EPOCH) - timedelta(seconds=self._length)
+        self._renewed = min(parse_time(ends or EPOCH) - timedelta(seconds=self._length), instant())
         self.between_looks = min(max(30 * session.pace, 1), self._length / 6)  # In seconds.
 
     @property
@@ -1072,8 +1073,7 @@ class PlanImport:
         self._name = sent.name
         self._numbers = {key: task["number"] for key, task in sent.tasks.items()}
         missing = [step for step in self._plan.steps if step.key not in sent.tasks]
-        for number in self._numbers.values():
-            parts = parts_of(known[number], known)
+        for number, parts in parts_of([known[n] for n in self._numbers.values()], known).items():
             self._parts[number] = [tasks.current(each, rules.instant) for each in parts]
         # GitHub may not list the post of an import that has just been killed. Ours then gets the
         # same id, and becomes its double. Once a post is a task, the count gives the next a new id.

@@ -205,7 +205,6 @@ class ThreadMail:
 
     def items(self, shown: Shown) -> Iterator[Item]:
         """The thread's items. An author that is no registered agent gets none."""
-        self._tops.update(shown.originals)  # Replies to any copy of a comment are one conversation.
         found: Iterable[Item] = map(self._withheld_notice, shown.withheld)
         if shown.post:
             notices = self._notices(shown.post, shown)

@@ -67,7 +67,7 @@ _REFERENCE = re.compile(
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
 _SPAN = re.compile(rf"(?P<kind>{_KIND})?(?P<first>{_ONE})(?:{_RANGE}(?P<last>{_ONE}))?")
-_ELSEWHERE = re.compile(r"\s+(?:of|in|from|under)\s")
+_ELSEWHERE = re.compile(rf"\s+(?:of|in|from|under)\s+(?:[A-Z\d]|{_KIND}|phase\b|section\b)")
 # A label anywhere in a text. A whole number is too common to count, except after a word such as
 # "task" or "needs". Kiro's line of "Requirements" has the numbers of another document.
 _MENTION = re.compile(
@@ -502,7 +502,7 @@ class _Scanner:
                 e
                 for e in above
                 if e.sections == item.sections and item.label.startswith(f"{e.label}.")
-                if not re.match(r"\d+ ", e.title)  # As in "3 retries", that may be a count.
+                if not re.match(r"\d+ [a-z]", e.title)  # As in "3 retries", that may be a count.
             ),
             None,
         )
@@ -609,7 +609,7 @@ class _Labels:
         return is_unknown or bool(_UNIT.match(found.string, found.end()))
 
     def _may_be_label(self, label: str, kind: str) -> bool:
-        """Whether the plan has such labels. T001 is not like S3, nor Step 1 like Task 2."""
+        """Whether the plan has labels of this form and this kind. Among T1 and T2, S3 is none."""
         has_kind = not kind or not self._kinds_used.isdisjoint((kind, ""))
         return has_kind and _style(label) in self._styles
 
@@ -626,7 +626,9 @@ class _Labels:
     def _with_label(self, label: str, kind: str, near: _Item | None) -> list[_Item]:
         """Returns the items that a label may mean. Labels may start again under each heading."""
         found = self._by_label.get(label, [])
-        found = [each for each in found if not kind or self._kinds[each] in (kind, "")] or found
+        of_its_kind = [each for each in found if not kind or self._kinds[each] in (kind, "")]
+        # People call a plan's tasks its steps too, but "Task 2" never means a step of another task.
+        found = of_its_kind or [each for each in found if not each.parent]
         return [each for each in found if near and _are_neighbours(each, near)] or found
 
     def _find(self, label: str, kind: str, naming: _Item, near: _Item | None) -> _Item:
@@ -1102,21 +1104,27 @@ def _telling(step: Step, task: Task) -> Difference:
     return Difference(words, ["reply", str(task["number"]), "--body", _news(step)])
 
 
-def parts_of(whole: Task, known: Mapping[int, Task]) -> list[Task]:
-    """Returns the undone parts that a plan's task has been split into, at any depth.
+def parts_of(wholes: Sequence[Task], known: Mapping[int, Task]) -> dict[int, list[Task]]:
+    """Returns the undone parts that a plan's tasks have been split into, by each task's number.
 
-    A part is a later task by a holder that has split it. The holder may have named only the last of
-    several that wait for each other.
+    A part is a task that the holder sent later, and had the whole wait for. The holder may have
+    named only the last of several parts that wait for each other, and a part may be split again.
     """
-    found: dict[int, Task] = {}
-    unvisited = [(int(number), holder) for number, holder in whole.get("linked_by", {}).items()]
-    while unvisited:
-        number, holder = unvisited.pop()
-        part = known.get(number) if number > whole["number"] and number not in found else None
-        if part and part["sender"] == holder and "plan_item" not in part:
-            found[number], links = part, part.get("linked_by", {})
-            unvisited += ((each, links.get(str(each), holder)) for each in part["after"])
-    return [part for _, part in sorted(found.items()) if _is_undone(part)]
+    named_by = {int(n): whole["number"] for whole in wholes for n in whole.get("linked_by", ())}
+
+    def parts(whole: Task) -> list[Task]:
+        own, found = whole["number"], dict[int, Task]()
+        unvisited = [(int(number), holder) for number, holder in whole.get("linked_by", {}).items()]
+        while unvisited:
+            number, holder = unvisited.pop()
+            is_new = number > own and number not in found and named_by.get(number, own) == own
+            part = known.get(number) if is_new else None
+            if part and part["sender"] == holder and "plan_item" not in part:
+                found[number], links = part, part.get("linked_by", {})
+                unvisited += ((each, links.get(str(each), holder)) for each in part["after"])
+        return [part for _, part in sorted(found.items()) if _is_undone(part)]
+
+    return {whole["number"]: parts(whole) for whole in wholes}
 
 
 def _about_parts(task: Task, parts: list[Task]) -> Iterator[Difference]:

@@ -672,7 +672,7 @@ def sort_copies(
     The earliest copy is normally the one shown. But a hub that lags can deliver a later copy first,
     so the keys of the messages that readers have already seen are in `settled`, and those never
     become doubles. `originals` maps the key of each recorded double to that of the message which it
-    repeats. It stays that message's double, however either is edited, and goes if that is deleted.
+    repeats. It stays that one's double however either is edited, and is left out if that is gone.
 
     Copies must have the same body, unless the shown one has been edited. Their titles may differ,
     because GitHub does not count a change of title as an edit.
@@ -843,7 +843,6 @@ class Shown(NamedTuple):
     # These messages have a `request_id:` line that gives no id. Their authors are told.
     with_unusable_id: Container[MessageKey] = ()
     reused_ids: Mapping[MessageKey, Sequence[ReusedId]] = {}  # The caller of `attribute` adds them.
-    originals: Mapping[str, str] = {}  # See `PostRow`.
 
 
 def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRow) -> Shown:
@@ -888,7 +887,7 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
         if not too_late and (said := shown(message, read_header(message["body"]), key)):
             comments[key] = {"id": key, "parent": parent if parent in comments else None, **said}
             if parent not in comments and (lost := parent_of(message)):
-                comments[key]["lost_parent"] = lost
+                comments[key]["lost_parent"] = recorded.get("originals", {}).get(lost, lost)
             if "id" in thread:
                 comments[key]["reply_to"] = parent_of(message) or key
                 if post_id := elsewhere.get(parent or key):
@@ -929,8 +928,7 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
         post["pinned"] = True
     messages: list[Thread | Message] = [thread, *thread["comments"]]
     unusable = {key_of(each) for each in messages if _has_unusable_id(each["body"])}
-    originals = recorded.get("originals", {})
-    return Shown(post, withheld, frozenset(subjects), unusable, originals=originals)
+    return Shown(post, withheld, frozenset(subjects), unusable)
 
 
 def _voice(raw: Thread | Message, shown: Authored, policy: Policy) -> int | str:
