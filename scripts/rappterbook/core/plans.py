@@ -407,6 +407,7 @@ class _Scanner:
             if fence := _FENCE.match(content):
                 self._add_text(number, line, is_code=True)
                 block = _until(rf"^\s*{fence[1]}+$", lines, number, "a code fence")
+                _check_inside(block, len(line) - len(content), number)
                 for at, code in enumerate(block, number + 1):
                     self._add_text(at, code, is_code=True, may_close=False)
                 content = ""
@@ -525,6 +526,13 @@ def _until(end: str, lines: Iterator[tuple[int, str]], opened_at: int, what: str
     if any(_ITEM.fullmatch(line.lstrip()) for line in taken):
         raise _fault(opened_at, f"opens {what} that is never closed, and hides the items after it")
     return taken
+
+
+def _check_inside(block: list[str], indent: int, opened_at: int) -> None:
+    """Refuses a fence that runs on past its item, so that a later item's fence has closed it."""
+    for line in block:
+        if _ITEM.fullmatch(line.lstrip()) and len(line) - len(line.lstrip()) < indent:
+            raise _fault(opened_at, "opens a code fence that is not closed before the next item")
 
 
 # What waits for what
