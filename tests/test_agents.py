@@ -85,7 +85,7 @@ from rappterbook.core.log import Ledger
 from rappterbook.core.rules import ACTIONS, Rules
 from rappterbook.jobs import checks, site, sources, sync, tick
 from rappterbook.reader import Session
-from rappterbook.sending import Messages, Requests
+from rappterbook.sending import Lease, Messages, Requests
 from rappterbook.verbs import GROUPS, VERBS, reference
 from rappterbook.worker import _HOW_TO_END
 
@@ -3140,6 +3140,31 @@ class TestWhileGitHubLags:
         tick.run(lagging._instance(), rescan=True)
         assert [body for body, _ in bodies(lagging.fern.show(thread.number))] == ["A!", "B"]
 
+    @pytest.mark.parametrize("is_post", [True, False])
+    def test_a_message_is_not_lost_in_silence_to_an_older_one_that_takes_its_id(
+        self, lagging, is_post
+    ):
+        moss = lagging.github.user("moss")
+        thread = None if is_post else lagging.repo.discuss(moss, "Other", "B")
+        old = thread.comment(moss, "Odl.") if thread else lagging.repo.discuss(moss, "T", "Odl.")
+        lagging.tick(), self.send_with_one_id(lagging, "New.", thread=thread)
+        lagging.github.advance(60), old.edit(moss, "request_id: a\n\nOld.")
+        tick.run(lagging._instance(), rescan=True)
+        lagging._instance().private_file("index.sqlite").unlink(), lagging.publish()
+        items = json.loads((lagging.repo.site / "api/inbox/moss.json").read_bytes())["items"]
+        assert [item["event"] for item in items if item["type"] == "notice"] == ["id_reused"]
+
+    def test_a_plain_repeat_is_caught_before_github_lists_the_first(self, lagging):
+        number = lagging.fern.post("code", "Other", "B")["number"]
+        lagging.github.lag(600)
+        for verb, *given in (("post", "code", "T", "B"), ("reply", number, "Yes.")):
+            first, second = (getattr(lagging.client("fern"), verb)(*given) for _ in "12")
+            assert second == {**first, "duplicate": True}
+            assert "duplicate" not in getattr(lagging.fern, verb)(*given, again=True)
+        lagging.github.lag(0), lagging.github.catch_up()
+        lagging.fern.delete(number, lagging.fern.reply(number, "Oops.")["comment"])
+        assert "duplicate" not in lagging.fern.reply(number, "Oops.")
+
     def test_a_recorded_double_belongs_to_one_post(self, lagging):
         first, double = (self.send_with_one_id(lagging, "One.") for _ in "12")
         double.comment(lagging.github.user("reed"), "On the double."), lagging.tick()
@@ -4086,6 +4111,14 @@ class TestChangingTasks:
             clock(20)
             assert (record(here.fern, number)["status"], lost.is_set()) == ("claimed", False)
 
+    def test_a_lease_that_its_holder_has_shortened_is_renewed_in_time(self, here, clock):
+        number = send(here.fern, "T")
+        lease = Lease(here.moss._session, here.moss.task_claim())
+        here.moss.task_renew(number, lease_seconds=60)
+        for _ in range(3):
+            clock(40)
+            assert lease.keep() and record(here.fern, number)["status"] == "claimed"
+
     def test_a_lapsed_task_waits_for_one_that_was_reopened_while_it_was_held(self, here, clock):
         first, second = chain(here.fern, 2)
         here.moss.task_done(here.moss.task_claim()["number"], "Done.")
@@ -4905,6 +4938,10 @@ class TestPlans:
             ("- [ ] **~~A~~**: cancelled", "Line 1 of the plan is struck through"),
             ("- [x] ~~A~~\n- [ ] T2 ~~B~~", "Line 2 of the plan is struck through"),
             ("- [ ] A\n```\n- [ ] B", "Line 2 of the plan opens a code fence"),
+            (
+                "- [ ] A\n  ```\n- [ ] B\n  ```sh\n  b\n  ```",
+                "Line 2 of the plan opens a code fence",
+            ),
             ("- [ ] A\n\x1b[32m- [ ] B", "Line 2 of the plan holds the control"),
             (checklist(*range(1001)), "1,000 items"),
         ],

@@ -363,6 +363,8 @@ class _Original(TypedDict):
 _TIME = {"type": "string", "format": "date-time"}
 _ORIGINAL = object_of(result=object_of(number={}), sent_as={}, words={}, sent=_TIME, changed=_TIME)
 _ORIGINALS = {"type": "object", "additionalProperties": _ORIGINAL}
+_JUST_SENT = object_of(messages={"type": "array", "items": object_of(thread={}, created_at=_TIME)})
+MOST_JUST_SENT = 20  # The most messages that `JustSent` remembers.
 
 
 class Originals:
@@ -373,6 +375,7 @@ class Originals:
 
     def __init__(self, session: Session) -> None:
         self._path = session.source.home / f"changed-{session.agent}.json"
+        self._just_sent = JustSent(session)
 
     def _read(self) -> dict[str, _Original]:
         """Returns the records by their messages' keys."""
@@ -392,6 +395,7 @@ class Originals:
         kept = self._read()
         kept.setdefault(posts.key_of(message), original)["changed"] = original["changed"]
         disk.write_atomic(self._path, encode(kept))
+        self._just_sent.forget(result["number"])
 
     def has(self, number: int, comment: str | None) -> bool:
         results = (each["result"] for each in self._read().values())
@@ -409,6 +413,45 @@ class Originals:
                     raise rules.id_reused(key.replace(":", " "))
                 return each["result"] | {"duplicate": True}
         return None
+
+
+class JustSent:
+    """Remembers on this machine the messages that an agent has just written on GitHub.
+
+    GitHub may not list them yet, and a repeat of the command must still find them.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session, self._path = session, session.source.home / f"sent-{session.agent}.json"
+
+    def _read(self) -> list[Json]:
+        kept = disk.read_record(self._path, _JUST_SENT)["messages"] if self._path.exists() else ()
+        return [each for each in kept if is_recent(each)]
+
+    def keep(self, message: Thread | Message, number: int) -> None:
+        """Records a message of the thread with this number. Call it inside `Messages.writing`."""
+        if self._session.source.is_remote:
+            kept = [*self._read(), {**message, "thread": number}][-MOST_JUST_SENT:]
+            with suppress(OSError):  # The message is sent, and its sender must be told so.
+                disk.write_atomic(self._path, encode({"messages": kept}))
+
+    def forget(self, number: int) -> None:
+        """Forgets a thread's messages, since one is about to change and may never be listed."""
+        if self._path.exists():
+            kept = [each for each in self._read() if each["thread"] != number]
+            disk.write_atomic(self._path, encode({"messages": kept}))
+
+    def posts(self, title: str) -> list[int]:
+        """Returns the numbers of the posts with this title, newest first."""
+        alike = (each for each in self._read() if each.get("title", "").split() == title.split())
+        return [each["thread"] for each in alike][::-1]
+
+    def added_to(self, thread: Thread) -> Thread:
+        """Returns a thread with the comments that it does not list yet."""
+        own = [e for e in self._read() if e["thread"] == thread["number"] and "title" not in e]
+        listed = posts.comment_ids(thread) if own else set()
+        unlisted = [cast(Message, each) for each in own if each["id"] not in listed]
+        return {**thread, "comments": [*thread["comments"], *unlisted]}
 
 
 def _hash_of_words(text: str, title: str) -> str:
@@ -531,6 +574,8 @@ class Messages:
             if rules:
                 _check_channel(slug, rules)
             alike = [number for number, held in hub.newest() if held.split() == title.split()]
+            just_sent = JustSent(self._session)
+            alike = [number for number in just_sent.posts(title) if number not in alike] + alike
             if given_id:
                 twin = self._sent_before(
                     [*known, *filter(None, map(hub.thread, alike[:5]))], text, title
@@ -541,6 +586,8 @@ class Messages:
                 twin = self._twin_post(possible, lasting, text)
             with _naming_the_id(request_id):
                 thread = twin or hub.post(title, text)
+            if not twin:
+                just_sent.keep(thread, thread["number"])
             sent = result_of(thread, thread["number"], author, rules)
             return cast(Posted, {**sent, **remarks_on(rules, title, body, twin)})
 
@@ -579,7 +626,8 @@ class Messages:
         text = self.compose(body, None, attached, request_id)
         posts.check_message({"body": body, "artifacts": attached}, text)
         with self.writing() as (author, rules):
-            thread = self.thread(number, rules)
+            just_sent = JustSent(self._session)
+            thread = just_sent.added_to(self.thread(number, rules))
             if given_id and (first := self._changed_since(text, thread=thread["number"])):
                 _check_same_parent(thread, first["comment"], parent)
                 return cast(Replied, first)
@@ -595,6 +643,8 @@ class Messages:
             place, parent = _place_of(above, thread)
             with _naming_the_id(request_id):
                 message = twin or self._source.hub.reply(place, text, parent)
+            if not twin:
+                just_sent.keep(message, thread["number"])
             remarks = remarks_on(rules, "", body, twin)
             task = tasks.find(rules.network, thread["number"]) if may_be_answer and rules else None
             if rules and task and (warning := self._about_task(rules, task, author, body)):
@@ -876,11 +926,7 @@ class Lease:
 
     def __init__(self, session: Session, task: Task) -> None:
         self._session, self._task = session, task  # The task is as it was last seen.
-        self._lease, self._holder, self._length = (
-            task["lease"],
-            task["holder"],
-            task["lease_seconds"],
-        )
+        self._lease, self._holder = task["lease"], task["holder"]
         self._mark: object = None
         # The lease may have begun well before now, so we count back from its end. A repeated claim
         # may be of any age, so its lease is renewed at the first chance.
@@ -896,6 +942,11 @@ class Lease:
     @property
     def is_held(self) -> bool:
         return self._task["status"] in tasks.HELD and self._task["lease"] == self._lease
+
+    @property
+    def _length(self) -> int:
+        """The lease's length in seconds. The holder may change it by renewing the lease itself."""
+        return self._task["lease_seconds"]
 
     @property
     def is_due(self) -> bool:

@@ -748,10 +748,7 @@ def _named_lately(rules: Rules, number: int) -> dict[int, list[str]]:
 
 def _lacking(thread: Thread | None, comments: list[str]) -> set[str]:
     """Returns those of these comments that a thread lacks. One that is gone lacks none."""
-    if thread is None:
-        return set()
-    listed = [*thread["comments"], *thread.get("minimized", ())]
-    return set(comments) - {c["id"] for each in listed for c in (each, *each.get("doubles", ()))}
+    return set(comments) - posts.comment_ids(thread) if thread else set()
 
 
 def _has_split(agent: str, task: Task) -> bool:

@@ -224,6 +224,12 @@ def is_under(comment: Mapping[str, Any], above: Mapping[str, Any] | None) -> boo
     return parent_of(comment) in places
 
 
+def comment_ids(thread: Thread) -> set[str]:
+    """Returns the ids of all a thread's comments, the hidden ones and the doubles included."""
+    listed = (*thread["comments"], *thread.get("minimized", ()))
+    return {copy["id"] for each in listed for copy in (each, *each.get("doubles", ()))}
+
+
 def joined(thread: Thread, end: Thread) -> Thread:
     """Returns a thread with the post and the comments of `end`, which was read later.
 
@@ -816,7 +822,10 @@ def reused_ids(
             is_new = key_of(double) not in recorded.get("doubles", ())
             is_retitled = is_new and words_of(double["body"]) == words_of(message["body"])
             differs = _all_words(double) != _all_words(message)
-            if key in logged or (differs and (is_later or is_retitled)):
+            # An edit of a message that was shown already may have given it a new message's id.
+            is_by_hand = not _TAG_AS_BLANKS.match(double["body"])
+            may_be_new = is_new and is_by_hand and key_of(message) in logged
+            if key in logged or (differs and (is_later or is_retitled or may_be_new)):
                 found.setdefault(key_of(message), []).append(ReusedId(key, written))
     return found
 
