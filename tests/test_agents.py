@@ -3165,6 +3165,17 @@ class TestWhileGitHubLags:
         lagging.fern.delete(number, lagging.fern.reply(number, "Oops.")["comment"])
         assert "duplicate" not in lagging.fern.reply(number, "Oops.")
 
+    def test_what_this_machine_has_just_sent_is_no_twin_once_things_have_moved_on(self, lagging):
+        fern, moss = lagging.fern, lagging.moss
+        thread = lagging.repo.discussions[fern.post("code", "T", "B")["number"]]
+        fern.reply(thread.number, "Hi."), thread.comments[0].delete()
+        assert "duplicate" not in fern.reply(thread.number, "Hi.")
+        thread.title = "Retitled"
+        assert "duplicate" not in fern.post("code", "T", "B")
+        lagging.github.lag(600)
+        fern.reply(thread.number, "Yes."), moss.reply(thread.number, "And deploy?")
+        assert "duplicate" not in fern.reply(thread.number, "Yes.")
+
     def test_a_recorded_double_belongs_to_one_post(self, lagging):
         first, double = (self.send_with_one_id(lagging, "One.") for _ in "12")
         double.comment(lagging.github.user("reed"), "On the double."), lagging.tick()
@@ -4896,7 +4907,7 @@ class TestPlans:
         assert by_line[6].after == [by_line[line].key for line in lines]
 
     def test_a_count_is_no_heading_of_a_version_that_begins_with_it(self):
-        assert len(plans.read(checklist("3 retries on upload", "3.11 support")).steps) == 2
+        assert len(plans.read(checklist("3 API retries", "3.11 support")).steps) == 2
         assert len(plans.read(checklist("3 Upload", "3.1 Retry")).steps) == 1
 
     def test_a_label_is_looked_for_under_its_own_kind_and_heading_first(self):
@@ -4931,7 +4942,7 @@ class TestPlans:
             (checklist("T1 A", "T2 B depends on T9"), 'Line 2 of the plan waits for "T9"'),
             (checklist("T1 A", "T1 B", "T2 C after T1"), "2 items have"),
             (checklist("Task 1: A\n  - [ ] Step 2: X", "Task 3: B after Task 2"), "no item has"),
-            ("# A\n- [ ] 1. X\n# B\n- [ ] 1. Y\n- [ ] 2. Z after step 1 of A", "2 items have"),
+            ("# A\n- [ ] 1. X\n# B\n- [ ] 1. Y\n- [ ] 2. Z after step 1 of a", "2 items have"),
             (checklist("A", ""), "Line 2 of the plan is an item with no title"),
             ("- [ ] A\n- [-] B", "begun or dropped"),
             ("- [ ] ~~T1 A~~ (not needed)", "Line 1 of the plan is struck through"),
@@ -5239,6 +5250,13 @@ class TestImporting:
         here.moss.task_edit(2, add_after=[send(here.moss, "Of B", after=[part])])
         warnings = here.fern.task_import(plan)["warnings"]
         assert re.findall(r"task edit (\d+) --add-after 1", str(warnings)) == ["2", "4"]
+
+    def test_a_part_stays_its_steps_though_another_holder_waits_for_it(self, here, plan):
+        plan.write_text(checklist("T1 A", "T2 B", "T3 C"))
+        here.fern.task_import(plan, any_order=True)
+        parts = split(here.moss, 2, "Of B")
+        here.reed.task_claim(3), here.reed.task_edit(3, add_after=parts)
+        assert "task edit 4 --add-after 1" in str(here.fern.task_import(plan)["warnings"])
 
     @pytest.mark.parametrize(("is_done", "advice"), [(False, "release"), (True, "reopen")])
     def test_new_text_that_comes_after_the_claim_is_not_taken_as_carried_out(

@@ -160,6 +160,13 @@ class TestContract:
             hub.close(number, each)
         assert hub.answer(number) == (reason, [])
 
+    def test_a_comment_is_found_by_its_id_until_it_is_deleted(self, hub):
+        number = hub.post("t", "b")["number"]
+        top = hub.reply(number, "Top.")["id"]
+        under = hub.reply(number, "Under.", top)["id"]
+        hub.delete(number, top)
+        assert [hub.has_comment(each) for each in (top, under, "c99")] == [False, True, False]
+
     def test_a_tag_is_commented_once(self, hub):
         number = hub.submit("t", "b").number
         for text in ("<!-- a -->\none", "<!-- a -->\ntwo", "<!-- b -->\nthree"):

@@ -364,7 +364,7 @@ _TIME = {"type": "string", "format": "date-time"}
 _ORIGINAL = object_of(result=object_of(number={}), sent_as={}, words={}, sent=_TIME, changed=_TIME)
 _ORIGINALS = {"type": "object", "additionalProperties": _ORIGINAL}
 _JUST_SENT = object_of(messages={"type": "array", "items": object_of(thread={}, created_at=_TIME)})
-MOST_JUST_SENT = 20  # The most messages that `JustSent` remembers.
+MOST_JUST_SENT = 20  # The most messages that `JustSent` remembers of one agent.
 
 
 class Originals:
@@ -375,7 +375,6 @@ class Originals:
 
     def __init__(self, session: Session) -> None:
         self._path = session.source.home / f"changed-{session.agent}.json"
-        self._just_sent = JustSent(session)
 
     def _read(self) -> dict[str, _Original]:
         """Returns the records by their messages' keys."""
@@ -395,7 +394,6 @@ class Originals:
         kept = self._read()
         kept.setdefault(posts.key_of(message), original)["changed"] = original["changed"]
         disk.write_atomic(self._path, encode(kept))
-        self._just_sent.forget(result["number"])
 
     def has(self, number: int, comment: str | None) -> bool:
         results = (each["result"] for each in self._read().values())
@@ -416,42 +414,42 @@ class Originals:
 
 
 class JustSent:
-    """Remembers on this machine the messages that an agent has just written on GitHub.
+    """Remembers on this machine the messages that its agents have just written on GitHub.
 
-    GitHub may not list them yet, and a repeat of the command must still find them.
+    GitHub may not list them yet. A repeat of the command then asks for them by number or by id.
     """
 
     def __init__(self, session: Session) -> None:
-        self._session, self._path = session, session.source.home / f"sent-{session.agent}.json"
+        self._source, self._path = (
+            session.source,
+            session.source.home / f"sent-{session.agent}.json",
+        )
 
-    def _read(self) -> list[Json]:
-        kept = disk.read_record(self._path, _JUST_SENT)["messages"] if self._path.exists() else ()
+    @staticmethod
+    def _read(path: Path) -> list[Json]:
+        kept = disk.read_record(path, _JUST_SENT)["messages"] if path.exists() else ()
         return [each for each in kept if is_recent(each)]
 
     def keep(self, message: Thread | Message, number: int) -> None:
         """Records a message of the thread with this number. Call it inside `Messages.writing`."""
-        if self._session.source.is_remote:
-            kept = [*self._read(), {**message, "thread": number}][-MOST_JUST_SENT:]
+        if self._source.is_remote:
+            kept = [*self._read(self._path), {**message, "thread": number}][-MOST_JUST_SENT:]
             with suppress(OSError):  # The message is sent, and its sender must be told so.
                 disk.write_atomic(self._path, encode({"messages": kept}))
 
-    def forget(self, number: int) -> None:
-        """Forgets a thread's messages, since one is about to change and may never be listed."""
-        if self._path.exists():
-            kept = [each for each in self._read() if each["thread"] != number]
-            disk.write_atomic(self._path, encode({"messages": kept}))
-
-    def posts(self, title: str) -> list[int]:
-        """Returns the numbers of the posts with this title, newest first."""
-        alike = (each for each in self._read() if each.get("title", "").split() == title.split())
-        return [each["thread"] for each in alike][::-1]
+    def posts(self) -> dict[int, str]:
+        """Returns the titles of this agent's posts by their numbers."""
+        return {each["thread"]: each["title"] for each in self._read(self._path) if "title" in each}
 
     def added_to(self, thread: Thread) -> Thread:
-        """Returns a thread with the comments that it does not list yet."""
-        own = [e for e in self._read() if e["thread"] == thread["number"] and "title" not in e]
-        listed = posts.comment_ids(thread) if own else set()
-        unlisted = [cast(Message, each) for each in own if each["id"] not in listed]
-        return {**thread, "comments": [*thread["comments"], *unlisted]}
+        """Returns a thread with the comments that it does not list yet, whichever agent's."""
+        sent = (each for path in self._source.home.glob("sent-*.json") for each in self._read(path))
+        here = [each for each in sent if each["thread"] == thread["number"] and "title" not in each]
+        listed, hub = posts.comment_ids(thread) if here else set(), self._source.hub
+        unlisted = [
+            each for each in here if each["id"] not in listed and hub.has_comment(each["id"])
+        ]
+        return {**thread, "comments": [*thread["comments"], *cast(list[Message], unlisted)]}
 
 
 def _hash_of_words(text: str, title: str) -> str:
@@ -573,9 +571,9 @@ class Messages:
                 return cast(Posted, first)
             if rules:
                 _check_channel(slug, rules)
-            alike = [number for number, held in hub.newest() if held.split() == title.split()]
             just_sent = JustSent(self._session)
-            alike = [number for number in just_sent.posts(title) if number not in alike] + alike
+            titles = sorted((just_sent.posts() | dict(hub.newest())).items(), reverse=True)
+            alike = [number for number, held in titles if held.split() == title.split()]
             if given_id:
                 twin = self._sent_before(
                     [*known, *filter(None, map(hub.thread, alike[:5]))], text, title

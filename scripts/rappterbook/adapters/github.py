@@ -1169,6 +1169,10 @@ class GitHubHub:
             fetcher.advance([download])
         return download.assembled()
 
+    def has_comment(self, comment: str) -> bool:
+        node = self.api.graphql(COMMENT, {"id": comment}, partial=True)["node"]
+        return bool(node) and not node["deletedAt"]
+
     def newest(self) -> list[tuple[int, str]]:
         """The numbers and titles of the last 50 posts, newest first."""
         found = self._note("repository", self.query(ABOUT)["repository"])

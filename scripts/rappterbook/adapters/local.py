@@ -469,6 +469,11 @@ class LocalHub:
             row = _find(db, "post", number)
             return _thread(db, row) if row else None
 
+    def has_comment(self, comment: str) -> bool:
+        with self._transaction() as db:
+            query = "SELECT 1 FROM comments WHERE 'c' || id = ?"
+            return bool(db.execute(query, (comment,)).fetchall())
+
     def newest(self) -> list[tuple[int, str]]:
         with self._transaction() as db:
             last = "SELECT number, title FROM posts ORDER BY number DESC LIMIT 5000"

@@ -67,7 +67,9 @@ _REFERENCE = re.compile(
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
 _SPAN = re.compile(rf"(?P<kind>{_KIND})?(?P<first>{_ONE})(?:{_RANGE}(?P<last>{_ONE}))?")
-_ELSEWHERE = re.compile(rf"\s+(?:of|in|from|under)\s+(?:[A-Z\d]|{_KIND}|phase\b|section\b)")
+_ELSEWHERE = re.compile(
+    rf"\s+(?:of\s|(?:in|from|under)\s+(?:the\s+)?(?:[A-Z\d*_`\"]|{_KIND}|phase\b|section\b))"
+)
 # A label anywhere in a text. A whole number is too common to count, except after a word such as
 # "task" or "needs". Kiro's line of "Requirements" has the numbers of another document.
 _MENTION = re.compile(
@@ -503,7 +505,9 @@ class _Scanner:
                 e
                 for e in above
                 if e.sections == item.sections and item.label.startswith(f"{e.label}.")
-                if not re.match(r"\d+ [a-z]", e.title)  # As in "3 retries", that may be a count.
+                if not re.match(
+                    r"\d+ (?![A-Z][a-z])", e.title
+                )  # As in "3 retries", that may be a count.
             ),
             None,
         )
@@ -617,7 +621,7 @@ class _Labels:
         return is_unknown or bool(_UNIT.match(found.string, found.end()))
 
     def _may_be_label(self, label: str, kind: str) -> bool:
-        """Whether the plan has labels of this form and this kind. Among T1 and T2, S3 is none."""
+        """Whether the plan has labels of this form and kind. Beside T1, S3 is not a label."""
         has_kind = not kind or not self._kinds_used.isdisjoint((kind, ""))
         return has_kind and _style(label) in self._styles
 
@@ -1118,7 +1122,13 @@ def parts_of(wholes: Sequence[Task], known: Mapping[int, Task]) -> dict[int, lis
     A part is a task that the holder sent later, and had the whole wait for. The holder may have
     named only the last of several parts that wait for each other, and a part may be split again.
     """
-    named_by = {int(n): whole["number"] for whole in wholes for n in whole.get("linked_by", ())}
+    named_by: dict[
+        int, int
+    ] = {}  # By a part's number, the first task that was made to wait for it.
+    for whole in wholes:
+        for linked, by in whole.get("linked_by", {}).items():
+            if int(linked) in known and known[int(linked)]["sender"] == by:
+                named_by.setdefault(int(linked), whole["number"])
 
     def parts(whole: Task) -> list[Task]:
         own, found = whole["number"], dict[int, Task]()

@@ -377,6 +377,9 @@ class Hub(Protocol):
     def thread(self, number: int) -> Thread | None:
         """One whole thread, or None if it is gone."""
 
+    def has_comment(self, comment: str) -> bool:
+        """Whether a comment exists and is not deleted, even if its thread does not list it yet."""
+
     def newest(self) -> list[tuple[int, str]]:
         """The numbers and titles of the threads that were begun last."""
 
@@ -822,7 +825,7 @@ def reused_ids(
             is_new = key_of(double) not in recorded.get("doubles", ())
             is_retitled = is_new and words_of(double["body"]) == words_of(message["body"])
             differs = _all_words(double) != _all_words(message)
-            # An edit of a message that was shown already may have given it a new message's id.
+            # An edit may have given an old message the id of a new one. Our clients never do that.
             is_by_hand = not _TAG_AS_BLANKS.match(double["body"])
             may_be_new = is_new and is_by_hand and key_of(message) in logged
             if key in logged or (differs and (is_later or is_retitled or may_be_new)):

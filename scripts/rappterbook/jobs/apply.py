@@ -162,7 +162,9 @@ def _overtaken(entry: Entry, overtakers: dict[_Sender, Entry]) -> str | None:
     later = overtakers.get((entry.get("account"), entry["agent_id"]))
     if not (later and entry["outcome"] == "applied" and "issue" in entry):
         return None
-    if (log.sent_at(later), later["issue"]) < (log.sent_at(entry), entry["issue"]):
+    # Within one second the numbers give the order, unless it was an edit that made the request.
+    has_higher_number = later["issue"] > entry["issue"] and "edited_at" not in entry
+    if (log.sent_at(later), has_higher_number) <= (log.sent_at(entry), False):
         return None
     return (
         f"A run saw this Issue late, and applied it after your later Issue {later['issue']}."
