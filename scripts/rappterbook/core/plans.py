@@ -50,7 +50,7 @@ _SIDE_BY_SIDE = re.compile(r"\[P\]|\(P\)")
 _NAMED = r"[A-Z]{1,5}-?\d{1,5}[a-z]?"  # Such as T001.
 _NUMBERED = r"\d{1,4}(?:\.\d{1,4}){0,5}"  # Such as 1.2.
 _KIND = r"(?i:(?:task|step|item)s?\s+)"
-# "(P1)" is a priority, and no label.
+# The label with which a title may begin. "(P1)" is a priority, and no label.
 _LABEL = re.compile(
     rf"[*_`\[]*(?:\((?!P\d))?(?P<kind>{_KIND})?(?P<label>{_NAMED}|{_NUMBERED})[.:)\]*_`]*\s+"
 )
@@ -60,13 +60,17 @@ _ASIDE = r"\s*\([^()\n]{0,200}\)"  # Such as "(the schema)" after a label.
 # A bullet separates labels only if the first had one, as in a list under "Depends on:".
 _AND = rf"(?:{_ASIDE})?(?:\s*[,&/]\s*(?:and\s+)?|\s+and\s+|(?(bullet)\n\s*[-*+]\s+|(?!))){_KIND}?"
 _NOT_DENIED = r"(?<![^\W_])(?<!no longer )(?<!not )"
+# These words speak of a dependency, whether or not a label follows them.
 _DEPENDENCE = re.compile(rf"(?i:{_NOT_DENIED}(?:depends\s+on|blocked\s+by))")
+# Words that make an item wait, with the labels that follow them.
 _REFERENCE = re.compile(
     rf"(?i:{_NOT_DENIED}(?P<words>depends\s+on|blocked\s+by|after)[*_:]*\s+"
     r"(?:both\s+|(?P<bullet>[-*+]\s+))?)"
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
+# One label or one range in a reference, with its own word such as "step" if it has one.
 _SPAN = re.compile(rf"(?P<kind>{_KIND})?(?P<first>{_ONE})(?:{_RANGE}(?P<last>{_ONE}))?")
+# What follows a label that is under another heading, as in "step 2 of Task 1".
 _ELSEWHERE = re.compile(
     rf"\s+(?:of\s|(?:in|from|under)\s+(?:the\s+)?(?:[A-Z\d*_`\"]|{_KIND}|phase\b|section\b))"
 )
@@ -505,9 +509,8 @@ class _Scanner:
                 e
                 for e in above
                 if e.sections == item.sections and item.label.startswith(f"{e.label}.")
-                if not re.match(
-                    r"\d+ (?![A-Z][a-z])", e.title
-                )  # As in "3 retries", that may be a count.
+                # The number in "3 retries" is a count, but the one in "3 Upload" is a label.
+                if not re.match(r"\d+ (?![A-Z][a-z])", e.title)
             ),
             None,
         )
@@ -1122,9 +1125,8 @@ def parts_of(wholes: Sequence[Task], known: Mapping[int, Task]) -> dict[int, lis
     A part is a task that the holder sent later, and had the whole wait for. The holder may have
     named only the last of several parts that wait for each other, and a part may be split again.
     """
-    named_by: dict[
-        int, int
-    ] = {}  # By a part's number, the first task that was made to wait for it.
+    # By a part's number, the first task that its sender has made wait for it.
+    named_by: dict[int, int] = {}
     for whole in wholes:
         for linked, by in whole.get("linked_by", {}).items():
             if int(linked) in known and known[int(linked)]["sender"] == by:
