@@ -3496,6 +3496,20 @@ class TestBackups:
         segment.write_bytes(segment.read_bytes().replace(b"retry", b"RETRY", 1))
         assert "`verify`" in main("--instance", local_net.root, "repair")[1]
 
+    def test_it_replaces_an_earlier_backup_and_no_other_file(self, local_net, tmp_path):
+        instance, file = Instance(local_net.root), tmp_path / "net.zip"
+        first = setup.backup(instance, file)
+        Client(local_net.root, "moss").poke("fern")
+        assert setup.backup(instance, file)["entries"] > first["entries"]
+        with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
+            archive.writestr("cat.jpg", "A cat.")
+        (tmp_path / "notes.txt").write_text("Notes.")
+        for other in (tmp_path / "photos.zip", tmp_path / "notes.txt"):
+            before = other.read_bytes()
+            with pytest.raises(InvalidInput, match="exists, and is no backup"):
+                setup.backup(instance, other)
+            assert other.read_bytes() == before
+
     def test_none_is_written_into_the_state(self, local_net):
         with pytest.raises(InvalidInput, match="inside the state that it copies"):
             setup.backup(Instance(local_net.root), local_net.state / "memory.zip")

@@ -1326,7 +1326,7 @@ def backup(instance: Instance, file: Path) -> Backup:
     if not instance.is_local:
         hint = "Name one with --instance. One on GitHub is backed up by `git clone`, without posts."
         raise InvalidInput(f"{instance.root} is no local network.", hint)
-    if file.exists() and not zipfile.is_zipfile(file):
+    if file.exists() and not _is_backup(file):
         raise InvalidInput(f"{file} exists, and is no backup.", "Choose another name.")
     if file.resolve().is_relative_to(instance.state):
         reason = f"{file} would be inside the state that it copies."
@@ -1344,6 +1344,12 @@ def backup(instance: Instance, file: Path) -> Backup:
         _pack(copy.root, draft)
         disk.move_durably(draft, file)
     return {**copied, "file": str(file.resolve())}
+
+
+def _is_backup(file: Path) -> bool:
+    with suppress(zipfile.BadZipFile, OSError), zipfile.ZipFile(file) as archive:
+        return _CONTENTS in archive.namelist()
+    return False
 
 
 def _copy_network(instance: Instance, copy: Instance) -> None:
