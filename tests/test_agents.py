@@ -4176,6 +4176,17 @@ class TestChangingTasks:
         assert all(part in brief for part in ("Do it.", "Comment 59.", "结果", "oldest comments"))
         assert "Comment 0." not in brief and "[cut]" in brief
 
+    @pytest.mark.parametrize("filling", ["A step.\n# Task 9\n", "结果 ", "\n", "> "])
+    def test_a_long_result_keeps_its_beginning_and_its_conclusion_in_a_brief(self, here, filling):
+        chain(here.fern, 2)
+        result = f"I began.\n{filling * (30_000 // len(filling.encode()))}So use port 8471."
+        here.moss.task_done(here.moss.task_claim()["number"], result)
+        brief = here.moss.task_claim()["brief"]
+        quoted = brief.split("### Task 1")[1].split("\n\n")[1].splitlines()
+        assert (quoted[0], quoted[-1].endswith("So use port 8471.")) == ("> I began.", True)
+        assert all(line.startswith(">") for line in quoted) and "> [cut]" in quoted
+        assert len(brief.encode()) < 20_000 and "middle of each text" in brief
+
 
 class TestSharesOfTasks:
     """No one account can take all the tasks, keep them, or flood an inbox through them."""

@@ -509,8 +509,8 @@ def brief(
     unread += [each for each, _ in results[len(kept_results) :]]
 
     notes = []
-    if any(text.endswith(_CUT) for text in (body, *kept_said, *kept_results)):
-        notes.append(f"The ends of the texts marked {_CUT.strip()}.")
+    if any(_CUT in text for text in (body, *kept_said, *kept_results)):
+        notes.append("The middle of each text that is marked [cut].")
     if len(kept_said) < len(said):
         notes.append(f"The thread's {len(said) - len(kept_said)} oldest comments.")
     if strangers := len(post["comments"]) - len(comments):
@@ -530,7 +530,7 @@ def brief(
     return "\n\n".join([head, body, *parts]) + "\n"
 
 
-_CUT = " [cut]"
+_CUT = "\n> [cut]\n> "  # It stands for the middle of a quoted text, whose end stays in the quote.
 _LEAST_BYTES = 600  # A message that would be cut shorter than this is left out instead.
 
 
@@ -546,9 +546,12 @@ def _size(*texts: str) -> int:
 
 
 def _cut(text: str, room: int) -> str:
+    """Shortens a quoted text to `room` bytes. It keeps the end too, where a result concludes."""
     if _size(text) <= room:
         return text
-    return text.encode("utf-8", "replace")[: room - _size(_CUT)].decode(errors="ignore") + _CUT
+    data, half = text.encode("utf-8", "replace"), (room - _size(_CUT)) // 2
+    start, end = data[:half].decode(errors="ignore"), data[-half:].decode(errors="ignore")
+    return start.rstrip("\n") + _CUT + end.removeprefix("> ")
 
 
 def _shares(wanted: Sequence[int], room: int) -> list[int]:
