@@ -1012,11 +1012,10 @@ class TaskVerbs(Verbs):
         warnings = sent.get("warnings", [])
         if not rehearsed or "confirmed" not in rehearsed:
             task = self._sent(action, fields | {"comment": sent["comment"]}, timeout, request_id)
-        elif (task := cast(TaskResult, rehearsed["task"])).get("result") not in (
-            None,
-            sent["comment"],
-        ):
-            warnings.append(f"{tasks.first_result_stands(task)} Yours is {sent['comment']}.")
+        else:  # The task has ended in this way already, so no action is needed.
+            task = cast(TaskResult, rehearsed["task"])
+            if task.get("result") not in (None, sent["comment"]):
+                warnings.append(f"{tasks.first_result_stands(task)} Yours is {sent['comment']}.")
         return _with_warnings(task, warnings)
 
     def _said_under_lease(self, thread: Thread, task: Task | None) -> list[Message]:

@@ -420,10 +420,8 @@ class JustSent:
     """
 
     def __init__(self, session: Session) -> None:
-        self._source, self._path = (
-            session.source,
-            session.source.home / f"sent-{session.agent}.json",
-        )
+        self._source = session.source
+        self._path = session.source.home / f"sent-{session.agent}.json"
 
     @staticmethod
     def _read(path: Path) -> list[Json]:
@@ -443,12 +441,12 @@ class JustSent:
 
     def added_to(self, thread: Thread) -> Thread:
         """Returns a thread with the comments that it does not list yet, whichever agent's."""
+        if not self._source.is_remote:  # A local hub lists everything at once.
+            return thread
         sent = (each for path in self._source.home.glob("sent-*.json") for each in self._read(path))
-        here = [each for each in sent if each["thread"] == thread["number"] and "title" not in each]
-        listed, hub = posts.comment_ids(thread) if here else set(), self._source.hub
-        unlisted = [
-            each for each in here if each["id"] not in listed and hub.has_comment(each["id"])
-        ]
+        here = (each for each in sent if each["thread"] == thread["number"] and "title" not in each)
+        listed, hub = posts.comment_ids(thread), self._source.hub
+        unlisted = [c for c in here if c["id"] not in listed and hub.has_comment(c["id"])]
         return {**thread, "comments": [*thread["comments"], *cast(list[Message], unlisted)]}
 
 
@@ -1126,8 +1124,9 @@ class PlanImport:
             self._parts[number] = [tasks.current(each, rules.instant) for each in parts]
         # GitHub may not list the post of an import that has just been killed. Ours then gets the
         # same id, and becomes its double. Once a post is a task, the count gives the next a new id.
+        counts = sent.title_counts()
         for step in missing if self._source.is_remote else ():
-            self._ids[step.key] = f"{sent.name}/{step.key}/{step.mark}/{sent.count_like(step)}"
+            self._ids[step.key] = f"{sent.name}/{step.key}/{step.mark}/{counts[step.words]}"
         _check_channel(self._slug, rules)
         if missing:
             tasks.check_new(Act(rules, {"payload": {}}, {}, author), len(missing))

@@ -20,7 +20,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime, timedelta
 from itertools import accumulate, takewhile
 from pathlib import Path
-from typing import Literal, NamedTuple, TypedDict, TypeVar, cast
+from typing import Generic, Literal, NamedTuple, TypedDict, TypeVar, cast
 
 from rappterbook.adapters import disk
 from rappterbook.adapters.instance import instant, lock_wait
@@ -66,7 +66,8 @@ REST = 2  # The seconds before a worker retries a task that it failed, so that a
 SET_ASIDE = 600  # The seconds for which a worker leaves a task whose thread it cannot write in.
 # For this long after an action has named a comment, a worker waits for GitHub to list it.
 COMMENT_WAIT = timedelta(minutes=10)
-PAUSES_FOR_A_COMMENT = 4  # It looks for that comment again after this many pauses between polls.
+# While it waits, it reads that comment's thread only at one poll in this many, to save calls.
+PAUSES_FOR_A_COMMENT = 4
 # A lease's seconds on a local hub. GitHub gets tasks.DEFAULT_LEASE, as each renewal costs a run.
 LOCAL_LEASE = 300
 
@@ -305,7 +306,7 @@ _HOW_TO_END = """
 Print your result and exit with 0. Any other status gives the task back. If you need an answer \
 first, run `rappterbook task ask {number} --body "…"` and exit. To split the task, `rappterbook \
 task send --again` its parts, name them all in one `rappterbook task edit {number} \
---add-after PART,PART`, and exit.
+--add-after PART,PART`, and exit. Whoever takes a part does not get this text.
 """
 
 
@@ -340,12 +341,31 @@ class Worked(TypedDict):
     passed_over: int  # How many ready tasks it skipped, because it does not accept their senders.
 
 
+_Ending = Literal["done", "fail", "release"]  # The verbs with which a worker ends an attempt.
+
+
 class _Outlook(NamedTuple):
     """What one look at the tasks has shown."""
 
     best: list[Task]  # The next one to take, and then some that would do as well.
     is_more_coming: bool = False
     next_look: float = 30  # The seconds after which a task may be ready though nothing has changed.
+
+
+class _Timers(Generic[_T]):
+    """A countdown for each of some keys. `in` tells whether one has ever been started."""
+
+    def __init__(self) -> None:
+        self._ends: dict[_T, float] = {}
+
+    def __contains__(self, key: _T) -> bool:
+        return key in self._ends
+
+    def start(self, key: _T, seconds: float) -> None:
+        self._ends[key] = time.monotonic() + seconds
+
+    def is_running(self, key: _T) -> bool:
+        return key in self._ends and time.monotonic() < self._ends[key]
 
 
 class TaskWorker(Worker):
@@ -355,13 +375,11 @@ class TaskWorker(Worker):
         if found := problem(self._lease_seconds(), tasks.SECONDS):
             raise InvalidInput(f"{found.under('--lease-seconds')}.")
         self._worked = Worked(attempts=[], passed_over=0)
-        self._resting: dict[int, float] = {}  # By task number, the earliest time for a retry.
-        # The same, for tasks whose threads take no comment. `until_empty` does not stay for these.
-        self._set_aside: dict[int, float] = {}
-        # By the id of a comment that GitHub has not listed, when to look for it again.
-        self._unlisted: dict[str, float] = {}
-        # By the id of an answer that no run has recorded, the time until which we wait for one.
-        self._awaited: dict[str, float] = {}
+        self._resting = _Timers[int]()  # The tasks that the command has just failed at.
+        # The tasks whose threads take no comment. With `until_empty` we exit rather than wait.
+        self._set_aside = _Timers[int]()
+        self._unlisted = _Timers[str]()  # The comments that we have looked for on GitHub in vain.
+        self._awaited = _Timers[str]()  # The answers to questions that no run has recorded yet.
         self._failed_in_a_row: set[int] = set()
         self._has_succeeded = self._has_rivals = False
         with _desks(self._source.home, self._client.agent) as (desk, abandoned):
@@ -421,7 +439,7 @@ class TaskWorker(Worker):
         strangers: Counter[str] = Counter()
         waits_for_github = False
         for task in filter(self._is_for_us, tasks.listed(rules.network, ("ready",), rules.instant)):
-            if time.monotonic() < self._set_aside.get(task["number"], 0):
+            if self._set_aside.is_running(task["number"]):
                 continue
             if not self._audience.accepts_agent(rules, task["sender"]):
                 strangers[task["sender"]] += 1
@@ -433,7 +451,7 @@ class TaskWorker(Worker):
                 untried.append(task)
             else:
                 break
-        rested = [t for t in tried if self._resting.get(t["number"], 0) <= time.monotonic()]
+        rested = [task for task in tried if not self._resting.is_running(task["number"])]
         if best := untried or sorted(rested, key=lambda task: task["attempts"])[:1]:
             return _Outlook(best)
         self._note_strangers(strangers)
@@ -456,9 +474,9 @@ class TaskWorker(Worker):
             raw = hub_thread(self._source.hub, task["number"], rules)
             if answer := unrecorded_answer(raw, rules) if raw else None:
                 if answer not in self._awaited:
-                    self._awaited[answer] = time.monotonic() + OUTCOME_WAIT
+                    self._awaited.start(answer, OUTCOME_WAIT)
                     self._say(f"Task {task['number']} is answered, and needs GitHub's next run.")
-                if time.monotonic() < self._awaited[answer]:
+                if self._awaited.is_running(answer):
                     return True
         return False
 
@@ -504,23 +522,22 @@ class TaskWorker(Worker):
             threads = {n: hub_thread(self._source.hub, n, rules) for n in {number, *named}}
         if (thread := threads[number]) and thread.get("locked"):
             self._say(f"Task {number} is passed over: its thread is locked on GitHub.")
-            self._set_aside[number] = time.monotonic() + SET_ASIDE
+            self._set_aside.start(number, SET_ASIDE)
             return False
         missing = {c for each, ids in named.items() for c in _lacking(threads[each], ids)}
-        if missing - self._unlisted.keys():
+        if any(comment not in self._unlisted for comment in missing):
             self._say(
                 f"Task {number} needs a comment that GitHub does not list. It may only be slow,"
                 " so the task waits for up to ten minutes."
             )
-        again = time.monotonic() + PAUSES_FOR_A_COMMENT * self._pause
-        self._unlisted.update(dict.fromkeys(missing, again))
+        for comment in missing:
+            self._unlisted.start(comment, PAUSES_FOR_A_COMMENT * self._pause)
         return not missing
 
     def _needs_unlisted(self, rules: Rules, number: int) -> bool:
         """Whether a task needs a comment that we have just looked for in vain."""
-        missing = {comment for comment, again in self._unlisted.items() if time.monotonic() < again}
-        named = _named_lately(rules, number).values() if missing else ()
-        return any(missing.intersection(comments) for comments in named)
+        named = _named_lately(rules, number).values() if self._source.is_remote else ()
+        return any(self._unlisted.is_running(each) for comments in named for each in comments)
 
     def _lease_seconds(self) -> int:
         usual = tasks.DEFAULT_LEASE if self._source.is_remote else LOCAL_LEASE
@@ -553,7 +570,7 @@ class TaskWorker(Worker):
         try:
             text = self._patiently(lambda: self._audience.brief(task))
         except NotFound:  # Its thread has been hidden or deleted since the claim.
-            return self._end(task, "excuse", None, "was not run")
+            return self._release_silently(task, "was not run", is_excused=True)
         self._say(f"Task {number}, attempt {task['attempts']}: {printable(task['title'])}")
         _write(desk, {**begun, "lease": task["lease"]})
         text += _HOW_TO_END.format(number=number)
@@ -591,7 +608,7 @@ class TaskWorker(Worker):
             self._end(task, "done", ended["output"] or "Done. The command printed nothing.", "")
         else:
             text = _failure_text(ended) if ended else f"The command {stopped}."
-            self._resting[number] = time.monotonic() + REST
+            self._resting.start(number, REST)
             verb: _Ending = "fail" if has_had_enough(task) else "release"
             self._end(task, verb, text, ended["fault"] if ended else stopped)
 
@@ -610,31 +627,49 @@ class TaskWorker(Worker):
                 return task
         raise NotFound(f"There is no task {number}.")
 
-    def _end(self, task: Task, verb: "_Ending", text: str | None, fault: str) -> None:
+    def _end(self, task: Task, verb: _Ending, text: str, fault: str) -> None:
+        """Ends an attempt with a comment. If the thread refuses that, the task is given back."""
         number, lease, client = task["number"], task["lease"], self._client
-        if verb == "excuse":
-            self._set_aside[number] = time.monotonic() + SET_ASIDE
+        reports = {"done": client.task_done, "fail": client.task_fail}
 
         def send(request_id: str | None) -> Task:
-            if verb == "excuse":
-                requests = Requests(self._session)
-                return requests.give_back(number, lease, True, OUTCOME_WAIT, request_id)["task"]
-            if verb == "release" or text is None:
+            if verb == "release":
                 return client.task_release(number, body=text, lease=lease, request_id=request_id)
-            report = client.task_done if verb == "done" else client.task_fail
-            return report(number, text, lease=lease, request_id=request_id)
+            return reports[verb](number, text, lease=lease, request_id=request_id)
 
         try:
             self._note(self._once(send, f"work/{number}/{lease}/{verb}"), fault)
         except (Refusal, NotFound) as error:
             self._say(f"The report on task {number} was refused. {error.message}")
-            if verb == "done" and text:
+            if verb == "done":
                 self._keep_result(task, text)
-            # The comment may be what was refused, so release without one.
-            if text is not None and error.code != "lease_conflict":
-                self._end(task, "excuse" if verb == "done" else "release", None, fault)
-            else:
+            if error.code == "lease_conflict":
                 self._note(self._patiently(lambda: self._stored(number)), fault)
+            else:
+                self._release_silently(task, fault, is_excused=verb == "done")
+
+    def _release_silently(self, task: Task, fault: str, is_excused: bool) -> None:
+        """Gives back a task whose thread takes no comment.
+
+        It `is_excused` if the command was not at fault. Then no attempt is spent, and this worker
+        leaves the task alone for a while.
+        """
+        number, lease = task["number"], task["lease"]
+        if is_excused:
+            self._set_aside.start(number, SET_ASIDE)
+
+        def send(request_id: str | None) -> Task:
+            requests = Requests(self._session)
+            return requests.give_back(number, lease, is_excused, OUTCOME_WAIT, request_id)["task"]
+
+        try:
+            task = self._once(
+                send, f"work/{number}/{lease}/{'excuse' if is_excused else 'release'}"
+            )
+        except (Refusal, NotFound) as error:
+            self._say(f"Task {number} could not be given back. {error.message}")
+            task = self._patiently(lambda: self._stored(number))
+        self._note(task, fault)
 
     def _keep_result(self, task: Task, text: str) -> None:
         """Saves a result that the task's thread would not take, so that the work is not lost."""
@@ -747,7 +782,7 @@ def _named_lately(rules: Rules, number: int) -> dict[int, list[str]]:
 
 
 def _lacking(thread: Thread | None, comments: list[str]) -> set[str]:
-    """Returns those of these comments that a thread lacks. One that is gone lacks none."""
+    """Returns the comments that a thread does not list yet. A deleted thread is not waited for."""
     return set(comments) - posts.comment_ids(thread) if thread else set()
 
 
@@ -757,8 +792,6 @@ def _has_split(agent: str, task: Task) -> bool:
     return [deed for deed in deeds if deed in ("claimed", "split")][-1:] == ["split"]
 
 
-# To excuse a task is to release it and spend no attempt, because the fault is not the command's.
-_Ending = Literal["done", "fail", "release", "excuse"]
 _NOT_TO_BE_HAD = (
     "lease_conflict",
     "task_closed",

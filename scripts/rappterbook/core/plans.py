@@ -147,9 +147,9 @@ class Sent(NamedTuple):
     def every_task(self) -> list[Task]:
         return [*self.tasks.values(), *self.strays]
 
-    def count_like(self, step: Step) -> int:
-        """Returns how many of the plan's tasks have this step's title."""
-        return sum(_origin(task).words == step.words for task in self.every_task)
+    def title_counts(self) -> Counter[str]:
+        """Returns how many of the plan's tasks have each title, by `Step.words`."""
+        return Counter(_origin(task).words for task in self.every_task)
 
     @property
     def first_number(self) -> int:
@@ -334,9 +334,9 @@ class _Item:
     text: list[str] = field(default_factory=list)  # The lines under it.
     prose: list[str] = field(default_factory=list)  # Those of them that are not code.
 
-    @property
+    @cached_property
     def words(self) -> str:
-        """Its title and the text under it, without code."""
+        """Its title and the text under it, without code. Read it only once the plan is scanned."""
         return "\n".join([self.title, *self.prose])
 
     @property
@@ -624,7 +624,10 @@ class _Labels:
         return is_unknown or bool(_UNIT.match(found.string, found.end()))
 
     def _may_be_label(self, label: str, kind: str) -> bool:
-        """Whether the plan has labels of this form and kind. Beside T1, S3 is not a label."""
+        """Whether a word looks like this plan's labels, and is called what they are called.
+
+        In a plan of T1 and T2, the S3 of "after S3 is up" names no item.
+        """
         has_kind = not kind or not self._kinds_used.isdisjoint((kind, ""))
         return has_kind and _style(label) in self._styles
 

@@ -276,8 +276,7 @@ class Filing:
 
     def _one_thread(self, number: int, stored: Thread | None) -> None:
         index = self._index
-        history = self._history(number) if stored else None
-        if stored and history and (thread := self._clean(stored, history)):
+        if stored and (thread := self._clean(stored, history := self._history(number))):
             accounts: dict[str, int | None] = {MessageKey.post(number): thread["account"]}
             accounts |= {MessageKey.comment(m["id"]): m["account"] for m in thread["comments"]}
             shown = posts.attribute(thread, self._network, self._policy, history.recorded)
