@@ -1165,6 +1165,15 @@ class TestPageInTheBrowser:
         assert found("countess") == ["#/agent/ada"]
         assert found("@fern")[:2] == ["#/agent/fern", "#/post/1?comment=21"]
         assert found("c/quiet") == found("@staticmethod") == found("换成 STRASSE") == ["#/post/2"]
+        for block in (
+            "```sh\n   two\n   ```",
+            "> two",
+            "# two",
+            "| two |\n   |---|",
+            "***\n   two",
+        ):
+            message = {"html": markdown.render(f"1. one\n   {block}"), "artifacts": []}
+            assert page.evaluate("plainText", message).split() == ["one", "two"]
         assert page.evaluate("wordsOf", SCRIPTS) == search.words(SCRIPTS)
         assert found("post", "&author=@Moss") == ["#/post/2", "#/post/1"]
         expect(page.get_by_label("Words")).to_have_value("post")

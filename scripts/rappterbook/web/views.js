@@ -103,7 +103,7 @@ const isMatch = (word, sought) => word === sought ||
 /** Returns a message's text without markup. It is parsed in a template, where nothing can run. */
 function plainText({ html, artifacts }) {
   const template = h("template");
-  template.innerHTML = html.replace(/<\/(p|li|t[dh]|h\d|pre|summary)>|<(br\/|[uo]l)>/g, " $&");
+  template.innerHTML = html.replace(/<\/?(p|li|[uo]l|t[dh]|h\w|br|pre|summary)\b/g, " $&");
   return [template.content.textContent, ...artifacts.map(({ path }) => path)].join(" ");
 }
 
