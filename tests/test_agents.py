@@ -3176,6 +3176,76 @@ class TestWhileGitHubLags:
         fern.reply(thread.number, "Yes."), moss.reply(thread.number, "And deploy?")
         assert "duplicate" not in fern.reply(thread.number, "Yes.")
 
+    @staticmethod
+    def settled(hosted, number):
+        """The texts of a thread, once GitHub has caught up and a run has read it."""
+        hosted.github.lag(0), hosted.github.catch_up(), hosted.tick()
+        thread = hosted.reed.show(number)
+        return [each["body"] for each in (thread, *thread["comments"])]
+
+    @pytest.mark.parametrize(("new_text", "left"), [(None, []), ("No.", ["No."])])
+    def test_a_reply_is_sent_again_though_github_still_lists_its_changed_twin(
+        self, lagging, new_text, left
+    ):
+        fern, number = lagging.fern, lagging.moss.post("code", "T", "B")["number"]
+        first = fern.reply(number, "Yes.")["comment"]
+        lagging.github.lag(600)
+        fern.edit(number, first, body=new_text) if new_text else fern.delete(number, first)
+        assert "duplicate" not in fern.reply(number, "Yes.")
+        assert fern.reply(number, "Yes.")["duplicate"]
+        assert self.settled(lagging, number) == ["B", *left, "Yes."]
+
+    def test_a_post_is_sent_again_though_github_still_gives_its_deleted_twin(self, lagging):
+        first = lagging.fern.post("code", "T", "B")["number"]
+        lagging.github.lag(600, items=True), lagging.fern.delete(first)
+        assert self.settled(lagging, lagging.fern.post("code", "T", "B")["number"]) == ["B"]
+
+    def test_an_edit_is_undone_though_github_still_gives_the_first_text(self, lagging):
+        number = lagging.fern.post("code", "T", "Idle.")["number"]
+        comment = lagging.fern.reply(number, "Idle.")["comment"]
+        lagging.github.lag(600, items=True)
+        for body, which in product(("Busy.", "Idle."), (None, comment)):
+            lagging.fern.edit(number, which, body=body)
+        assert self.settled(lagging, number) == ["Idle.", "Idle."]
+
+    @pytest.mark.parametrize(("lag", "issues_between"), [(600, 0), (0, 5)])
+    def test_a_change_reaches_a_posts_double_that_no_run_has_seen(
+        self, lagging, lag, issues_between
+    ):
+        def sent_twice(title):
+            def others_write(_):
+                for _ in range(issues_between):
+                    lagging.repo.open_issue(lagging.github.user("reed"), "A bug", "Look.")
+
+            lagging.github.before(CREATE["post"], others_write, skip=1)
+            lagging.github.lag(600), lagging.github.lose_reply(CREATE["post"])
+            number = lagging.fern.post("code", title, "Oops, @moss.")["number"]
+            if not lag:
+                lagging.github.lag(0), lagging.github.catch_up()
+            return number
+
+        other = lagging.fern.post("code", "Gone", "Oops, @moss.")["number"]
+        lagging.fern.edit(sent_twice("Mended"), body="Fine.")
+        lagging.fern.delete(lagging.fern.post("code", "Gone", "Oops, @moss.", again=True)["number"])
+        lagging.fern.delete(sent_twice("Gone too"))
+        assert self.settled(lagging, other) == ["Oops, @moss."]
+        assert [item["number"] for item in lagging.moss.inbox(type="mention")["items"]] == [other]
+        assert sorted(post["title"] for post in lagging.moss.feed()["posts"]) == ["Gone", "Mended"]
+
+    def test_a_comment_that_is_not_listed_yet_is_not_called_missing(self, lagging):
+        fern, number = lagging.fern, lagging.moss.post("code", "T", "B")["number"]
+        elsewhere = fern.reply(fern.post("code", "U", "B")["number"], "Hi.")["comment"]
+        lagging.github.lag(600)
+        unanswered = failure(fern.reply, number, "Ready?", timeout=0)
+        assert unanswered["code"] == "no_matching_work"
+        question = unanswered["comment"]
+        assert failure(fern.edit, number, question, body="Set?")["code"] == "unavailable"
+        assert failure(fern.delete, number, question)["code"] == "unavailable"
+        assert failure(fern.wait_reply, number, after=elsewhere, timeout=9)["code"] == "not_found"
+        lagging.moss.reply(number, "Yes.")
+        with later(0.5, lagging.github.catch_up):
+            assert fern.wait_reply(number, after=question, timeout=60)["reply"]["body"] == "Yes."
+
     def test_a_recorded_double_belongs_to_one_post(self, lagging):
         first, double = (self.send_with_one_id(lagging, "One.") for _ in "12")
         double.comment(lagging.github.user("reed"), "On the double."), lagging.tick()

@@ -165,7 +165,7 @@ class TestContract:
         top = hub.reply(number, "Top.")["id"]
         under = hub.reply(number, "Under.", top)["id"]
         hub.delete(number, top)
-        assert [hub.has_comment(each) for each in (top, under, "c99")] == [False, True, False]
+        assert [hub.thread_of(each) for each in (top, under, "c99")] == [None, number, None]
 
     def test_a_tag_is_commented_once(self, hub):
         number = hub.submit("t", "b").number

@@ -409,7 +409,8 @@ class MessageVerbs(Verbs):
             kept = header.channel, header.artifacts, posts.tag_in(held["body"])
             text = body and posts.compose(self.agent, body, *kept)
             posts.check_message({}, text or "")
-            if text not in (None, held["body"]) or title not in (None, held.get("title")):
+            differs = text not in (None, held["body"]) or title not in (None, held.get("title"))
+            if differs or messages.may_be_stale(held):
                 Originals(self._session).keep(held, result_of(held, number, author, rules))
                 for place in places:
                     self._session.source.hub.edit(*place, title, text)

@@ -1282,7 +1282,9 @@ def next_reply(
         if stop and stop.is_set():
             return None
         if after and after_place is None:
-            after_place = posts.place(find_comment(thread["comments"], after))
+            after_place = _place_once_listed(session, thread, after)
+            if after_place is None:
+                return None
         comments = as_they_came(thread["comments"])
         if not after and thread["author"].lower() != agent:
             comments = _since_first_of(agent, comments)
@@ -1300,6 +1302,23 @@ def next_reply(
     if found := session.poll(look, timeout, stop):
         return found
     raise NoMatchingWork(f"No reply to post {number} came {session.waited(timeout, stop)}.")
+
+
+def _place_once_listed(session: Session, thread: ShownThread, comment: str) -> int | None:
+    """Returns a comment's place in its thread, or None while GitHub does not list it."""
+    with suppress(NotFound):
+        return posts.place(find_comment(thread["comments"], comment))
+    if is_unlisted(session.source, comment):
+        return None
+    # It may have been listed since the thread was read.
+    return posts.place(find_comment(read_thread(session, thread["number"])["comments"], comment))
+
+
+def is_unlisted(source: Source, comment: str) -> bool:
+    """Whether GitHub has a comment that its thread does not list yet. Only a mirror can tell."""
+    number = source.hub.thread_of(comment) if source.has_login else None
+    thread = source.hub.thread(number) if number else None
+    return thread is not None and comment not in posts.comment_ids(thread)
 
 
 def _since_first_of(agent: str, comments: list[ShownComment]) -> list[ShownComment]:

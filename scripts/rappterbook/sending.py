@@ -56,6 +56,7 @@ from rappterbook.reader import (
     channel_slug,
     check_wait,
     find_comment,
+    is_unlisted,
     next_reply,
     post_number,
     read_thread,
@@ -364,6 +365,7 @@ _TIME = {"type": "string", "format": "date-time"}
 _ORIGINAL = object_of(result=object_of(number={}), sent_as={}, words={}, sent=_TIME, changed=_TIME)
 _ORIGINALS = {"type": "object", "additionalProperties": _ORIGINAL}
 _JUST_SENT = object_of(messages={"type": "array", "items": object_of(thread={}, created_at=_TIME)})
+NUMBERS_BEFORE = 3  # How many numbers before a new post's are tried, in search of its double.
 MOST_JUST_SENT = 20  # The most messages that `JustSent` remembers of one agent.
 
 
@@ -398,6 +400,10 @@ class Originals:
     def has(self, number: int, comment: str | None) -> bool:
         results = (each["result"] for each in self._read().values())
         return any((each["number"], each.get("comment")) == (number, comment) for each in results)
+
+    def is_just_changed(self, message: Thread | Message) -> bool:
+        kept = self._read().get(posts.key_of(message))
+        return kept is not None and now() - parse_time(kept["changed"]) <= TWIN_WITHIN
 
     def repeated(self, name: str | None, text: str, title: str, thread: int | None) -> Json | None:
         """Returns the first result of the message that was sent as `name`, or None.
@@ -446,7 +452,7 @@ class JustSent:
         sent = (each for path in self._source.home.glob("sent-*.json") for each in self._read(path))
         here = (each for each in sent if each["thread"] == thread["number"] and "title" not in each)
         listed, hub = posts.comment_ids(thread), self._source.hub
-        unlisted = [c for c in here if c["id"] not in listed and hub.has_comment(c["id"])]
+        unlisted = [c for c in here if c["id"] not in listed and hub.thread_of(c["id"])]
         return {**thread, "comments": [*thread["comments"], *cast(list[Message], unlisted)]}
 
 
@@ -509,7 +515,12 @@ class Messages:
     def is_twin(self, held: Thread | Message, text: str) -> bool:
         """Whether a message on the hub was written by this account and has this text."""
         is_same = posts.words_of(held["body"]) == posts.words_of(text)
-        return is_same and held["account"] == self._source.hub.viewer()[0]
+        is_ours = is_same and held["account"] == self._source.hub.viewer()[0]
+        return is_ours and not self.may_be_stale(held)
+
+    def may_be_stale(self, held: Thread | Message) -> bool:
+        """Whether this machine has just changed a message, so that GitHub may give its old text."""
+        return self._source.is_remote and Originals(self._session).is_just_changed(held)
 
     def compose(
         self, body: str, slug: str | None, attached: list[posts.Artifact], request_id: str | None
@@ -697,7 +708,11 @@ class Messages:
         """A post or a comment as the hub holds it. It is refused unless it is this agent's."""
         if comment is not None and not comment.strip():  # It may be an unset shell variable.
             raise InvalidInput("The comment's id is empty.", "To mean the post, name no comment.")
-        agent, thread = self._session.agent, self.thread(number, rules)
+        agent, source, thread = self._session.agent, self._source, self.thread(number, rules)
+        if comment and comment not in posts.comment_ids(thread) and is_unlisted(source, comment):
+            # Its first try may have left a double, which we can find only once it is listed.
+            hint = "Nothing was changed. Try again in a few seconds."
+            raise Unavailable("GitHub does not list that comment yet.", hint)
         message = find_comment(thread["comments"], comment) if comment else thread
         author = posts.read_header(message["body"]).agent
         if rules:
@@ -710,8 +725,30 @@ class Messages:
             reason = f"That {kind} was written as {agent} by another account."
             hint = "Only that account can change it, on GitHub's page. A moderator has `mod hide`."
             raise Refusal("not_owner", reason, hint)
-        copies: list[Thread | Message] = [*message.get("doubles", ()), message]
+        unrecorded = [] if comment else self._unrecorded_doubles(thread, rules)
+        copies: list[Thread | Message] = [*unrecorded, *message.get("doubles", ()), message]
         return _Own(thread["number"], message, [_place_of(copy, thread) for copy in copies])
+
+    def _unrecorded_doubles(self, thread: Thread, rules: Rules | None) -> list[Thread]:
+        """Finds the copies of a new post that no run has recorded, as a lost answer leaves them.
+
+        GitHub may not list such a copy yet, so the numbers just before the post's are tried too.
+        """
+        number, hub = thread["number"], self._source.hub
+        name = posts.sent_as(thread["account"], thread["body"])
+        is_new = is_recent(thread) or not (rules and rules.network.post(number))
+        if not (self._source.is_remote and name and is_new):
+            return []
+        numbers = {other for other, title in hub.newest() if title == thread["title"]}
+        numbers.update(range(number - NUMBERS_BEFORE, number))
+        numbers -= {number, *(each["number"] for each in thread.get("doubles", ()))}
+        words = posts.words_of(thread["body"], thread["title"])
+        return [
+            each
+            for each in filter(None, map(hub.thread, sorted(numbers)))
+            if posts.sent_as(each["account"], each["body"]) == name
+            and posts.words_of(each["body"], each["title"]) == words
+        ]
 
     def own_or_leftover(self, number: int, comment: str | None, rules: Rules | None) -> "_Own":
         """Like `own`, but also finds a copy that a withdrawn message has left on the hub."""

@@ -529,7 +529,9 @@ TARGET = f"""query Target($owner: String!, $name: String!, $number: Int!) {{
 # What a reply to a comment, or a change of it, needs to know of the comment.
 COMMENT = """query Comment($id: ID!) {
   node(id: $id) {
-    ... on DiscussionComment { discussion { id } isMinimized deletedAt ...end replyTo { ...end } }
+    ... on DiscussionComment {
+      discussion { id number } isMinimized deletedAt ...end replyTo { ...end }
+    }
   }
 }
 fragment end on DiscussionComment { id replies(last: 1) { pageInfo { endCursor } } }"""
@@ -1169,9 +1171,10 @@ class GitHubHub:
             fetcher.advance([download])
         return download.assembled()
 
-    def has_comment(self, comment: str) -> bool:
+    def thread_of(self, comment: str) -> int | None:
         node = self.api.graphql(COMMENT, {"id": comment}, partial=True)["node"]
-        return bool(node) and not node["deletedAt"]
+        thread = node["discussion"] if node and not node["deletedAt"] else None
+        return thread["number"] if thread else None
 
     def newest(self) -> list[tuple[int, str]]:
         """The numbers and titles of the last 50 posts, newest first."""
@@ -1340,7 +1343,7 @@ class GitHubHub:
     def _comment(self, comment: str, target: Json) -> Json:
         """What a write needs to know of a comment. Raises NotFound unless it is in that post."""
         node: Json | None = self.api.graphql(COMMENT, {"id": comment}, partial=True)["node"]
-        if not node or node["discussion"] != {"id": target["id"]}:
+        if not node or (node["discussion"] or {}).get("id") != target["id"]:
             raise NotFound(f"That post has no comment {quoted(comment)}.")
         return node
 

@@ -469,10 +469,10 @@ class LocalHub:
             row = _find(db, "post", number)
             return _thread(db, row) if row else None
 
-    def has_comment(self, comment: str) -> bool:
+    def thread_of(self, comment: str) -> int | None:
         with self._transaction() as db:
-            query = "SELECT 1 FROM comments WHERE 'c' || id = ?"
-            return bool(db.execute(query, (comment,)).fetchall())
+            query = "SELECT post FROM comments WHERE 'c' || id = ?"
+            return next((row[0] for row in db.execute(query, (comment,)).fetchall()), None)
 
     def newest(self) -> list[tuple[int, str]]:
         with self._transaction() as db:

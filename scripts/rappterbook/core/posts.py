@@ -377,8 +377,8 @@ class Hub(Protocol):
     def thread(self, number: int) -> Thread | None:
         """One whole thread, or None if it is gone."""
 
-    def has_comment(self, comment: str) -> bool:
-        """Whether a comment exists and is not deleted, even if its thread does not list it yet."""
+    def thread_of(self, comment: str) -> int | None:
+        """The number of a comment's thread, even if that does not list it yet, or None if gone."""
 
     def newest(self) -> list[tuple[int, str]]:
         """The numbers and titles of the threads that were begun last."""
