@@ -4792,7 +4792,7 @@ class ChangingPlan:
     def import_plan(self):
         """Sends what is new, and returns the plan, its tasks and the suggested commands."""
         plan = plans.read(self.text())
-        sent = plan.already_sent("tasks.md", self.tasks())
+        sent = plan.already_sent("tasks.md", self.tasks(), read_comments=self.said)
         for step in (step for step in plan.steps if step.key not in sent.tasks):
             self.threads[number := len(self.threads) + 1] = [f"{step.title}\n{step.body}"]
             row = {"number": number, "title": step.title, "channel": "general", "author": "fern"}
@@ -4800,12 +4800,12 @@ class ChangingPlan:
             after = [sent.tasks[key]["number"] for key in step.after]
             self.act("send_task", number=number, after=after, plan_item=f"{sent.name}/{step.mark}")
             sent.tasks[step.key] = tasks.current(tasks.find(self.network, number), now())
-        found = plans.differences(plan, sent, lambda ns: {n: self.comments(n) for n in ns}, {})
+        found = plans.differences(plan, sent, self.said, {})
         return plan, sent.tasks, [each.command for each in found if each.command]
 
-    def comments(self, number):
-        said = {"id": "c1", "url": "", "author": "fern", "created_at": self.rules.ts}
-        return [{**said, "body": body} for body in self.threads[number][1:]]
+    def said(self, numbers):
+        comment = {"id": "c1", "url": "", "author": "fern", "created_at": self.rules.ts}
+        return {n: [{**comment, "body": body} for body in self.threads[n][1:]] for n in numbers}
 
     def run(self, command):
         verb, number, *flags = command[command[0] == "task" :]
@@ -4918,7 +4918,7 @@ class TestPlans:
     )
     def test_a_label_that_sets_no_order_is_warned_of(self, words, in_order, is_warned):
         plan = plans.read(checklist("T1 A", "T2 B", f"T3 C {words}", "T4 D"), in_order)
-        warnings = list(plans.left_out(plan, has_new=True))
+        warnings = list(plans.left_out(plan, has_news=True))
         assert ["line 3 names T1" in each for each in warnings] == [True] * is_warned
 
     @pytest.mark.parametrize(
@@ -4955,7 +4955,7 @@ class TestPlans:
         text = f"# It all depends on us\n- [ ] T1 Schema\n{second}"
         plan = plans.read(text, in_order=False)
         assert (plan.unread, plans.read(text).unread) == (lines, [])
-        assert ("in line 3" in str(list(plans.left_out(plan, has_new=True)))) == bool(lines)
+        assert ("in line 3" in str(list(plans.left_out(plan, has_news=True)))) == bool(lines)
 
     @pytest.mark.parametrize(
         "text",
@@ -5004,7 +5004,7 @@ class TestPlans:
         text = (
             "- [ ] Deploy\n  - [x] Get a key\n- [ ] Test\n  - [x] A\n  - [ ] B\n- [x] C\n  - [x] D"
         )
-        (warning,) = plans.left_out(plans.read(text), has_new=True)
+        (warning,) = plans.left_out(plans.read(text), has_news=True)
         assert "Nothing is sent for line 1 " in warning
 
     def test_a_numbered_label_is_warned_of_too_but_not_a_requirement(self):
@@ -5144,6 +5144,36 @@ class TestImporting:
         assert list(briefs) == [lint, test, build, guide, review, ship]
         assert "Use pytest, it's 'best'." in briefs[test] and "and FAQ" in briefs[guide]
         assert {record(town.fern, number)["status"] for number in (tidy, drop)} == {"cancelled"}
+
+    @pytest.mark.parametrize(
+        ("titles", "new"),
+        [
+            (["T1 Lint", "T2 Auth", "T3 Build", r"T4 Mail all C:\users"], ["T2 Auth"]),
+            (["T1 Lint", "T2 Build it all", r"T3 Mail all C:\users"], []),
+            (["T1 Lint", "T2 Auth", "T3 Build", "T4 Mail users"], ["T2 Auth"]),
+        ],
+        ids=["renumbered", "another is reworded", "renumbered, with its first words"],
+    )
+    def test_a_reworded_item_is_known_by_the_title_that_its_task_was_told(
+        self, town, plan, monkeypatch, titles, new
+    ):
+        for name, value in town.env("fern").items():
+            monkeypatch.setenv(name, value)
+        for last in ("T3 Mail users", r"T3 Mail all C:\users"):
+            plan.write_text(checklist("T1 Lint", "T2 Build", last))
+            for warning in town.fern.task_import(plan).get("warnings", ()):
+                run_as_printed(warning[warning.index("rappterbook ") :])
+        plan.write_text(checklist(*titles))
+        assert [task["title"] for task in town.fern.task_import(plan)["tasks"]] == new
+
+    def test_text_without_effect_is_named_also_when_no_item_is_new(self, here, plan):
+        def warned(opening, more=""):
+            plan.write_text(f"{opening}\n\n" + checklist("T1 [P] Schema", f"T2 [P] API{more}"))
+            return " ".join(here.fern.task_import(plan).get("warnings", ()))
+
+        assert warned("Be brief.") == ""
+        assert "set no order" in warned("Be brief.", "\n  It depends on the schema.")
+        assert "too long to repeat" in warned("Be brief. " * 200)
 
     @pytest.mark.parametrize("first_seed", [0, 30])
     def test_one_import_and_its_commands_make_the_tasks_agree_with_any_change(self, first_seed):

@@ -1086,18 +1086,18 @@ class PlanImport:
 
         def comments(numbers: list[int]) -> dict[int, list[posts.Comment]]:
             older = sorted({*numbers} - {self._numbers.get(step.key) for step in new})
-            threads = self._source.threads(older) if older else {}
-            return {number: as_they_came(post["comments"]) for number, post in threads.items()}
+            return _comments_in(self._source.threads(older) if older else {})
 
         if sent.known_by == "headings":
             yield (
                 f"This file is taken for a copy of the plan that began with task"
                 f" {sent.first_number}. To send it as a plan of its own, give --again."
             )
-        yield from plans.left_out(self._plan, bool(new))
+        differences = plans.differences(self._plan, sent, comments, self._parts)
+        yield from plans.left_out(self._plan, has_news=bool(new or differences))
         if new:
             yield from plans.skipped_as_done(self._plan, sent)
-        for words, command in plans.differences(self._plan, sent, comments, self._parts):
+        for words, command in differences:
             line = board.command_line(command, author, self._source.name)
             yield f"{words}: {line}" if command else words
 
@@ -1144,7 +1144,11 @@ class PlanImport:
                 "history": task.get("history", []),
             }
             imported.setdefault(task["sender"], []).append(now_is)
-        sent = self._plan.already_sent(path, imported.pop(author, ()), only_here=self._again)
+
+        def comments(numbers: list[int]) -> dict[int, list[posts.Comment]]:
+            return _comments_in(self._source.from_the_hub(numbers, rules))
+
+        sent = self._plan.already_sent(path, imported.pop(author, ()), self._again, comments)
         if sent.known_by == "items":
             raise InvalidInput(
                 f"This plan has the items of the one that began with task {sent.first_number},"
@@ -1306,6 +1310,10 @@ class PlanImport:
         if hours and pace < self.MOST_IN_AN_HOUR:
             text += " The operator can raise `posts_per_hour` and `actions_per_hour`."
         return f"{text} If it is stopped, the same command goes on."
+
+
+def _comments_in(threads: Mapping[int, Json]) -> dict[int, list[posts.Comment]]:
+    return {number: as_they_came(thread["comments"]) for number, thread in threads.items()}
 
 
 class _Rate(NamedTuple):

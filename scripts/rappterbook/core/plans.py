@@ -85,6 +85,8 @@ _MENTION = re.compile(
 _UNIT = re.compile(r"\s*%|[ -]+(?!(?:is|are|has|have)\b)[A-Za-z]")
 
 _T = TypeVar("_T")
+# Gives the comments in the threads of these tasks, oldest first.
+ReadComments = Callable[[list[int]], Mapping[int, list[Comment]]]
 
 
 class Step(NamedTuple):
@@ -168,7 +170,13 @@ class Plan(NamedTuple):
     unread: list[int]  # The items and headings whose words, such as "depends on", set no order.
     hollow: list[int]  # The unticked items that have only ticked ones under them.
 
-    def already_sent(self, path: str, sent: Iterable[Task], only_here: bool = False) -> Sent:
+    def already_sent(
+        self,
+        path: str,
+        sent: Iterable[Task],
+        only_here: bool = False,
+        read_comments: ReadComments = lambda numbers: {},
+    ) -> Sent:
         """Finds this plan's tasks among one agent's.
 
         An earlier import counts as this plan if it was from the same path, or if most items of the
@@ -181,12 +189,12 @@ class Plan(NamedTuple):
             if (origin := _origin(task)).words:
                 imports.setdefault(origin.plan, []).append(task)
         titles = Counter(step.words for step in items)
-        shared = {
-            name: (titles & Counter(_origin(task).words for task in tasks)).total()
-            for name, tasks in imports.items()
-        }
-        in_common = {n: shared[n] / min(len(items), len(imports[n])) for n in imports}
-        alike = [name for name in imports if in_common[name] > 0.5]
+
+        def in_common(tasks: list[Task]) -> int:
+            return (titles & Counter(_origin(task).words for task in tasks)).total()
+
+        shared = {name: in_common(tasks) for name, tasks in imports.items()}
+        alike = [name for name in imports if 2 * shared[name] > min(len(items), len(imports[name]))]
         placed = Counter((step.words, step.place) for step in items)
 
         def under_same_headings(name: str) -> int:
@@ -198,15 +206,17 @@ class Plan(NamedTuple):
         if name not in imports and alike and not only_here:
             name = max(alike, key=lambda each: (under_same_headings(each), shared[each]))
             known_by = "headings" if 2 * under_same_headings(name) > shared[name] else "items"
-        earlier = imports.get(name, [])
+        stored = {task["number"]: task for task in imports.get(name, ())}
+        earlier = _as_last_titled(list(stored.values()), items, read_comments)
         pairing = _Pairing(items, earlier)
-        tasks = pairing.tasks
+        paired = pairing.tasks
         # A new plan at an old path uses the same labels for other work.
-        is_alike = in_common.get(name, 0) >= 0.5
+        is_alike = bool(earlier) and 2 * in_common(earlier) >= min(len(items), len(earlier))
         if is_alike:
-            unknown = [step for step in items if step.key not in tasks]
-            tasks |= _reworded(unknown, _without(earlier, tasks.values()))
-        strays = _without(earlier, tasks.values())
+            unknown = [step for step in items if step.key not in paired]
+            paired |= _reworded(unknown, _without(earlier, paired.values()))
+        tasks = {key: stored[task["number"]] for key, task in paired.items()}
+        strays = _without(stored.values(), tasks.values())
         return Sent(name, tasks, strays, is_alike, pairing.doubts, known_by)
 
 
@@ -226,6 +236,30 @@ def _origin(task: Task) -> _Origin:
 def _without(tasks: Iterable[Task], others: Iterable[Task]) -> list[Task]:
     numbers = {task["number"] for task in others}
     return [task for task in tasks if task["number"] not in numbers]
+
+
+def _as_last_titled(tasks: list[Task], items: list[Step], read: ReadComments) -> list[Task]:
+    """Returns the tasks as if each reworded one had been sent with the title that it was told.
+
+    A task keeps its first title, and a later one is only in its thread. To save calls, we read that
+    only if the task has a label, without which it cannot be reworded, and no item has its title.
+    """
+    present = {step.words for step in items}
+    if present <= {_origin(task).words for task in tasks}:
+        return tasks
+    lost = [task for task in tasks if _label(task["title"]) and _origin(task).words not in present]
+    said = read([task["number"] for task in lost])
+    words_by_gist = {tuple(_gist(step.title, False)): step.words for step in items}
+
+    def retitled(task: Task) -> Task:
+        told = _told(task, said.get(task["number"], ()))
+        if not told:
+            return task
+        title, origin = told[-1].removeprefix(_NOW_READS).partition("\n")[0], _origin(task)
+        words = words_by_gist.get(tuple(_gist(title, False)), origin.words)
+        return {**task, "title": title, "plan_item": "/".join(origin._replace(words=words))}
+
+    return list(map(retitled, tasks))
 
 
 class _Pairing:
@@ -826,10 +860,6 @@ class Difference(NamedTuple):
     command: list[str]  # It makes the tasks agree. It is empty if it needs a task that is not sent.
 
 
-# Gives the comments in the threads of these tasks, oldest first.
-ReadComments = Callable[[list[int]], Mapping[int, list[Comment]]]
-
-
 def differences(
     plan: Plan, sent: Sent, read_comments: ReadComments, parts: Mapping[int, list[Task]]
 ) -> list[Difference]:
@@ -865,26 +895,30 @@ def differences(
     return [*_in_doubt(sent), *reopenings, *edits, *_unwanted(plan, sent), *replies]
 
 
-def left_out(plan: Plan, has_new: bool) -> Iterator[str]:
-    """Names the text that has no effect. `has_new` says whether the import sends any task."""
+def left_out(plan: Plan, has_news: bool) -> Iterator[str]:
+    """Names the text that has no effect.
+
+    Text that is not sent is always named. What is only doubtful is named if the import `has_news`,
+    which is a new task or a changed one.
+    """
     for each in plan.introductions:
-        if has_new and not each.fits:
+        if not each.fits:
             yield (
                 f"The text from line {each.line} of the plan is too long to repeat in each task,"
                 " and is left out. The tasks name the plan's file."
             )
-    if has_new and plan.unordered:
+    if has_news and plan.unordered:
         cases = [f"line {line} names {label}" for line, label in plan.unordered[:LOOSE_NAMED]]
         yield (
             f"Some items name another, but may run beside it: {', '.join(cases)}. If one must wait,"
             ' write "depends on" and the label, and import the plan again.'
         )
-    if has_new and plan.unread:
+    if has_news and plan.unread:
         yield (
             f"The words about a dependency in {_lines(map(str, plan.unread))} of the plan set no"
             ' order. If an item must wait, write "depends on" and a label in that item.'
         )
-    if has_new and plan.hollow:
+    if has_news and plan.hollow:
         yield (
             f"Nothing is sent for {_lines(map(str, plan.hollow))} of the plan, since every item"
             " under it is ticked. If work is left, add an item for it."
@@ -1069,8 +1103,7 @@ def _is_changed(step: Step, task: Task, comments: Iterable[Comment], has_labels:
     of the title, such as "404", and counts.
     """
     has_headings = task["status"] != "done"
-    senders = (each["body"] for each in comments if each["author"] == task["sender"])
-    told = [text for text in senders if text.startswith(_NOW_READS)]
+    told = _told(task, comments)
     title = told[-1].removeprefix(_NOW_READS) if told else task["title"]
     if not has_labels and _label(title) != _label(step.title):
         return True
@@ -1079,6 +1112,12 @@ def _is_changed(step: Step, task: Task, comments: Iterable[Comment], has_labels:
     origin = _origin(task)
     is_moved = has_headings and origin.place not in (step.place, "")
     return is_moved or origin[1:3] not in ((step.words, step.version), (step.words, ""))
+
+
+def _told(task: Task, comments: Iterable[Comment]) -> list[str]:
+    """Returns the replies in which a task's sender has given it the new text of its item."""
+    senders = (each["body"] for each in comments if each["author"] == task["sender"])
+    return [text for text in senders if text.startswith(_NOW_READS)]
 
 
 def _news(step: Step) -> str:

@@ -208,10 +208,11 @@ class Source:
         """Returns those of these threads that are shown, reading the state only once."""
         with self.rules() as rules:
             if rules:
-                return self._from_the_hub(numbers, rules)
+                return self.from_the_hub(numbers, rules)
         return {number: shown for number in numbers if (shown := self.thread(number))}
 
-    def _from_the_hub(self, numbers: Iterable[int], rules: Rules) -> dict[int, Json]:
+    def from_the_hub(self, numbers: Iterable[int], rules: Rules) -> dict[int, Json]:
+        """Like `threads`, for a caller that has the state open."""
         return _shown_threads(self._held_by_the_hub(numbers, rules), rules)
 
     def _held_by_the_hub(self, numbers: Iterable[int], rules: Rules) -> list[posts.Thread]:
