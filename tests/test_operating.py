@@ -3491,6 +3491,13 @@ class TestBackups:
         assert "cursor" in said and page["items"][0]["message"] == "New."
         assert page["cursor"] < kept and "past the end" in page["warnings"][0]
 
+    def test_a_damaged_ledger_needs_no_backup(self, local_net):
+        (local_net.state / "ledger.json").write_text("{")
+        said = "".join(main("--instance", local_net.root, "doctor")[1:])
+        assert "Delete it" in said and "backup" not in said
+        (local_net.state / "ledger.json").unlink()
+        assert main("--instance", local_net.root, "repair")[0] == 0 and verified(local_net)
+
     def test_repair_does_not_call_a_broken_log_sound(self, local_net):
         segment = next((local_net.state / "log").glob("*.jsonl"))
         segment.write_bytes(segment.read_bytes().replace(b"retry", b"RETRY", 1))

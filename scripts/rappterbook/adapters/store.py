@@ -648,8 +648,9 @@ class Store:
             return self.log.replay()
         except (ValueError, KeyError, TypeError):
             if self.log.tail:
-                why = "it is no ledger (delete it to rebuild it)"
-                raise _damaged(self.folder / LEDGER, why) from None
+                reason = f"{self.folder / LEDGER} is damaged: it is no ledger."
+                hint = "Delete it, and run `rappterbook repair`, which rebuilds it from the log."
+                raise InvalidState(reason, hint) from None
             if not self.files.tolerant:
                 reason = f"{self.folder / LEDGER} is some other program's file."
                 raise InvalidState(reason, "`rappterbook repair` gives it another name.") from None
