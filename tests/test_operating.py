@@ -2669,8 +2669,15 @@ class TestDoctor:
         git(net.root, "init", "--quiet")
         assert "`git pull`" in checks.doctor(Instance(net.root))[0]["fix"]
 
-    @pytest.mark.parametrize("lost", [40, 900])
-    def test_its_advice_mends_a_cut_local_log_without_a_backup(self, local_net, lost):
+    @pytest.mark.parametrize(
+        ("lost", "removal"),
+        [(40, ""), (900, ""), (40, "mod redact SEQ --reason R"), (40, "erase ivy")],
+    )
+    def test_its_advice_mends_a_cut_local_log_without_a_backup(self, local_net, lost, removal):
+        if removal:
+            seq = Client(local_net.root, "ivy").register(**PROFILE)["seq"]
+            words = removal.replace("SEQ", str(seq)).split()
+            assert main("--instance", local_net.root, *words)[0] == 0
         (segment,) = local_net.state.glob("log/*")
         segment.write_bytes(kept := segment.read_bytes()[:-lost])
         assert '"Recovery"' in checks.doctor(Instance(local_net.root))[0]["fix"]

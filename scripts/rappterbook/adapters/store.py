@@ -248,8 +248,8 @@ class Log:
             found.setdefault(entry["request_key"], entry)
         return found
 
-    def replay(self, first: int = 1) -> log.Ledger:
-        """Rebuilds the ledger from a segment on, and checks every link of the chain."""
+    def replay(self, first: int = 1, to_record: dict[str, str] | None = None) -> log.Ledger:
+        """Rebuilds the ledger from a segment on, and checks the chain as `Ledger.replay` does."""
         ledger = log.Ledger()
         lines = (
             (f"{segment:06}.jsonl line {number}", line)
@@ -260,7 +260,7 @@ class Log:
             if first > 1:
                 opening = json.loads(self._segment(first).partition(b"\n")[0])
                 ledger.seq, ledger.hash = opening["seq"] - 1, opening["prev"]
-            for _ in ledger.replay(lines):
+            for _ in ledger.replay(lines, to_record):
                 pass
         except (ValueError, KeyError, TypeError) as error:
             raise _damaged(self._folder / "log", error) from None
@@ -627,6 +627,8 @@ class Store:
         self.entries: list[Entry] = []  # The log entries of this run, saved or not.
         self.other_files: dict[str, bytes] = {}  # By name, further files for `save` to write.
         self.set_aside: dict[str, str] = {}  # Other programs' files, with the names they will get.
+        # The redacted lines whose `redaction` entries were lost with the log's end, for `repair`.
+        self.lost_redactions: dict[str, str] = {}
         self._inbox = Inbox(folder)
         self._is_new = self._is_checked = False
 
@@ -645,7 +647,7 @@ class Store:
             with self.files.open(LEDGER) as file:
                 ledger = log.Ledger(json.loads(file.read()))
         except FileNotFoundError:
-            return self.log.replay()
+            return self.log.replay(to_record=self.lost_redactions if self.files.tolerant else None)
         except (ValueError, KeyError, TypeError):
             if self.log.tail:
                 reason = f"{self.folder / LEDGER} is damaged: it is no ledger."

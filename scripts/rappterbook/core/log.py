@@ -161,11 +161,14 @@ class Ledger:
         rows = [encode([hub, *span]) for hub, spans in self.handled.items() for span in spans]
         return encode(head)[:-1] + b',"handled":[\n' + b",\n".join(rows) + b"\n]}\n"
 
-    def replay(self, lines: Iterable[tuple[str, bytes]]) -> Iterator[Entry]:
+    def replay(
+        self, lines: Iterable[tuple[str, bytes]], to_record: dict[str, str] | None = None
+    ) -> Iterator[Entry]:
         """Updates the ledger from the log's lines, checks the chain, and yields their entries.
 
         Each line is paired with a description of where it is, which the ValueError for a broken
-        chain quotes.
+        chain quotes. A redacted line that no `redaction` entry records is an error too, unless
+        `to_record` is given. Its hash is then put there, by its `seq`.
         """
         # The redacted lines, by seq and hash, that no `redaction` entry has accounted for yet.
         unrecorded: dict[tuple[str, str], str] = {}
@@ -188,8 +191,10 @@ class Ledger:
             if not chained:
                 raise ValueError(f"{place} breaks the hash chain: it or the line before changed")
             yield entry
-        for place in unrecorded.values():
-            raise ValueError(f"{place} is redacted in a way that the log does not record")
+        for (seq, digest), place in unrecorded.items():
+            if to_record is None:
+                raise ValueError(f"{place} is redacted in a way that the log does not record")
+            to_record[seq] = digest
 
 
 def _named_in(entry: Entry) -> Json:

@@ -1048,6 +1048,9 @@ def repair(instance: Instance) -> Json:
                 network.pokes.add_in_order(row)
             mended.append(f"pokes.json: {len(pokes)} brought back from the log")
         mended += _rename_notes(store)
+        if lines := store.lost_redactions:
+            store.record({"kind": "redaction", "lines": lines}, format_time(moment))
+            mended.append(f"log: the redaction of entries {', '.join(lines)} is recorded again")
         for name, new in store.set_aside.items():
             mended.append(f"{name} is another program's, and is now {new}")
         network.stats.update(network.counters(recount=True))
