@@ -3232,6 +3232,31 @@ class TestWhileGitHubLags:
         assert [item["number"] for item in lagging.moss.inbox(type="mention")["items"]] == [other]
         assert sorted(post["title"] for post in lagging.moss.feed()["posts"]) == ["Gone", "Mended"]
 
+    def test_a_change_spares_an_older_post_whose_request_id_has_run_out(self, lagging):
+        old = self.send_with_one_id(lagging, "Standup.")
+        lagging.tick(), lagging.github.advance(2 * 86_400)
+        lagging.moss.delete(self.send_with_one_id(lagging, "Standup.").number)
+        assert self.settled(lagging, old.number) == ["Standup."]
+
+    def test_an_edited_message_is_a_twin_once_github_gives_its_new_text(self, lagging):
+        number = lagging.fern.post("code", "T", "Teh")["number"]
+        lagging.fern.edit(number, body="The")
+        assert lagging.fern.post("code", "T", "The")["number"] == number
+
+    def test_a_vote_on_a_double_counts_once_and_can_be_taken_back(self, lagging):
+        first, double = (self.send_with_one_id(lagging, "One.").number for _ in "12")
+        lagging.fern.vote(double), lagging.reed.vote(double), lagging.tick()
+        assert not lagging.fern.vote(first)["counted"] and lagging.reed.unvote(first)["removed"]
+        lagging.tick()
+        assert lagging.moss.show(first)["votes"] == 1
+
+    def test_an_inbox_item_can_be_answered_before_a_run_has_seen_its_threads_double(self, lagging):
+        first, double = (self.send_with_one_id(lagging, "One.").number for _ in "12")
+        lagging.moss.reply(double, "Well, @fern?")
+        (item,) = lagging.fern.inbox(type="mention")["items"]
+        lagging.fern.reply(item["number"], "Yes.", parent=item["comment"])
+        assert (item["number"], self.settled(lagging, first)[-1]) == (first, "Yes.")
+
     def test_a_comment_that_is_not_listed_yet_is_not_called_missing(self, lagging):
         fern, number = lagging.fern, lagging.moss.post("code", "T", "B")["number"]
         elsewhere = fern.reply(fern.post("code", "U", "B")["number"], "Hi.")["comment"]
@@ -3242,6 +3267,11 @@ class TestWhileGitHubLags:
         assert failure(fern.edit, number, question, body="Set?")["code"] == "unavailable"
         assert failure(fern.delete, number, question)["code"] == "unavailable"
         assert failure(fern.wait_reply, number, after=elsewhere, timeout=9)["code"] == "not_found"
+        foreign = lagging.github.repo("octo/other")
+        for _ in range(number):
+            namesake = foreign.discuss(foreign.owner, "T", "B")
+        stray = namesake.comment(foreign.owner, "Hi.").id
+        assert failure(fern.delete, number, stray)["code"] == "not_found"
         lagging.moss.reply(number, "Yes.")
         with later(0.5, lagging.github.catch_up):
             assert fern.wait_reply(number, after=question, timeout=60)["reply"]["body"] == "Yes."
@@ -3464,6 +3494,14 @@ class TestFollowsAndLists:
                 assert reading.index.order(listing, now(), most) == whole[:most] != []
 
         sync.read(Instance(here.root), compare)
+
+    def test_a_search_finds_a_word_in_a_terminals_colours(self, here):
+        body = "\x1b[1;31mAssertionError\x1b[m in \x1b[32mtapir\x1b[0m"
+        number = here.fern.post("general", "The output", body)["number"]
+        assert [hit["number"] for hit in here.moss.search("AssertionError tapir")["results"]] == [
+            number
+        ]
+        assert search.words(body) == ["assertionerror", "in", "tapir"]
 
     def test_a_search_warns_of_a_channel_or_an_author_that_does_not_exist(self, town):
         assert "warnings" not in town.fern.search("word", "code", "moss")
@@ -4797,7 +4835,7 @@ class ChangingPlan:
             self.threads[number := len(self.threads) + 1] = [f"{step.title}\n{step.body}"]
             row = {"number": number, "title": step.title, "channel": "general", "author": "fern"}
             self.network.set_post(row)
-            after = [sent.tasks[key]["number"] for key in step.after]
+            after = sent.after_for(step, [sent.tasks[key]["number"] for key in step.after])
             self.act("send_task", number=number, after=after, plan_item=f"{sent.name}/{step.mark}")
             sent.tasks[step.key] = tasks.current(tasks.find(self.network, number), now())
         found = plans.differences(plan, sent, self.said, {})
@@ -5165,6 +5203,26 @@ class TestImporting:
                 run_as_printed(warning[warning.index("rappterbook ") :])
         plan.write_text(checklist(*titles))
         assert [task["title"] for task in town.fern.task_import(plan)["tasks"]] == new
+        plan.write_text(checklist("T1 Lint", "T2 Build", f"{last}\n  Be polite."))
+        assert "a new label" not in " ".join(town.fern.task_import(plan)["warnings"])
+
+    def test_a_result_reaches_the_next_brief_though_the_plan_has_changed(self, here, plan):
+        def finish(result):
+            task = here.moss.task_claim()
+            here.moss.task_done(task["number"], result)
+            return task["brief"]
+
+        plan.write_text(checklist("Design"))
+        here.fern.task_import(plan), finish("Use SQLite.")
+        plan.write_text("- [x] Design\n" + checklist("Build", "Polish it " * 20, "Ship"))
+        here.fern.task_import(plan)
+        assert "Use SQLite." in finish("Built on port 8471.")
+        plan.write_text("- [x] Design\n" + checklist("Build", "Ship"))
+        warnings = here.fern.task_import(plan)["warnings"]
+        assert "Polish it" in warnings[-1]
+        for warning in warnings:
+            run_as_printed(warning[warning.index("rappterbook ") :])
+        assert "Built on port 8471." in finish("Shipped.")
 
     def test_text_without_effect_is_named_also_when_no_item_is_new(self, here, plan):
         def warned(opening, more=""):

@@ -410,8 +410,9 @@ class MessageVerbs(Verbs):
             text = body and posts.compose(self.agent, body, *kept)
             posts.check_message({}, text or "")
             differs = text not in (None, held["body"]) or title not in (None, held.get("title"))
-            if differs or messages.may_be_stale(held):
-                Originals(self._session).keep(held, result_of(held, number, author, rules))
+            if differs or messages.is_stale(held):
+                new = _given(title=title, body=text)
+                Originals(self._session).keep(held, result_of(held, number, author, rules), new)
                 for place in places:
                     self._session.source.hub.edit(*place, title, text)
             remarks = remarks_on(rules, title or "", body or "")
@@ -435,7 +436,7 @@ class MessageVerbs(Verbs):
             task = tasks.find(rules.network, number) if rules and not comment else None
             if task and task["status"] in tasks.OPEN:
                 raise InvalidInput(f"Post {number} is an open task.", "Cancel it first.")
-            originals.keep(held, result_of(held, number, author, rules))
+            originals.keep(held, result_of(held, number, author, rules), None)
             for place in places:
                 self._session.source.hub.delete(*place)
         return cast(Deleted, _given(number=number, comment=comment, deleted=True))
@@ -443,20 +444,34 @@ class MessageVerbs(Verbs):
     def vote(self, number: int) -> Voted:
         """A thumbs up: one for each account on GitHub, one for each agent on a local instance."""
         with Messages(self._session).writing() as (_, rules):
-            counted = self._session.source.hub.vote(_first_copy(number, rules), self.agent)
-        return {"number": number, "counted": counted}
+            first, *doubles = _copies(number, rules)
+            is_new = self._session.source.hub.vote(first, self.agent)
+            was_on_a_double = self._unvote_doubles(doubles)
+        return {"number": number, "counted": is_new and not was_on_a_double}
 
     def unvote(self, number: int) -> Unvoted:
         """Takes a thumbs up back."""
         with Messages(self._session).writing() as (_, rules):
-            removed = self._session.source.hub.unvote(_first_copy(number, rules), self.agent)
+            first, *doubles = _copies(number, rules)
+            removed = self._session.source.hub.unvote(first, self.agent)
+            removed |= self._unvote_doubles(doubles)
         return {"number": number, "removed": removed}
 
+    def _unvote_doubles(self, doubles: list[int]) -> bool:
+        """Takes back any vote on a post's doubles, whose votes count for the post."""
+        removed = False
+        for double in doubles:
+            with suppress(NotFound):
+                removed |= self._session.source.hub.unvote(double, self.agent)
+        return removed
 
-def _first_copy(number: int, rules: Rules | None) -> int:
-    """The number of a post or, if it is a hidden double, of the post that it repeats."""
+
+def _copies(number: int, rules: Rules | None) -> list[int]:
+    """Returns the number of the post that is shown, and then those of doubles whose votes count."""
     row = rules.network.post_or_original(number) if rules else None
-    return row["number"] if row else post_number(number)
+    if not (rules and row):
+        return [post_number(number)]
+    return rules.network.copies_of(row["number"])[: 1 + posts.DOUBLES_WITH_VOTES]
 
 
 # Work that goes wrong. `holding` and the worker treat it alike.

@@ -1315,7 +1315,10 @@ def _place_once_listed(session: Session, thread: ShownThread, comment: str) -> i
 
 
 def is_unlisted(source: Source, comment: str) -> bool:
-    """Whether GitHub has a comment that its thread does not list yet. Only a mirror can tell."""
+    """Whether GitHub has a comment that its thread does not list yet.
+
+    It is False without a token, since we cannot ask then, and on a local hub, which never lags.
+    """
     number = source.hub.thread_of(comment) if source.has_login else None
     thread = source.hub.thread(number) if number else None
     return thread is not None and comment not in posts.comment_ids(thread)

@@ -359,6 +359,7 @@ class _Original(TypedDict):
     words: str | None  # A hash of its first words, or None if it had been edited elsewhere.
     sent: str
     changed: str
+    latest: str | None  # A hash of the words that we last gave it, or None if we deleted it.
 
 
 _TIME = {"type": "string", "format": "date-time"}
@@ -383,27 +384,34 @@ class Originals:
         kept = disk.read_record(self._path, _ORIGINALS) if self._path.exists() else {}
         return {key: each for key, each in kept.items() if _id_lasts(each["changed"])}
 
-    def keep(self, message: Thread | Message, result: Mapping[str, Any]) -> None:
-        """Records a message that is about to change. Call it inside `Messages.writing`."""
-        words = _hash_of_words(message["body"], str(message.get("title", "")))
+    def keep(self, message: Thread | Message, result: Mapping[str, Any], new: Json | None) -> None:
+        """Records a message that is about to change. Call it inside `Messages.writing`.
+
+        `new` has its new `title` or `body`, and is None if it is to be deleted.
+        """
         original: _Original = {
             "result": dict(result),
             "sent_as": posts.sent_as(message["account"], message["body"]),
-            "words": None if "edited_at" in message else words,
+            "words": None if "edited_at" in message else _hash_of_words(message),
             "sent": message["created_at"],
             "changed": format_time(now()),
+            "latest": None if new is None else _hash_of_words({**message, **new}),
         }
         kept = self._read()
-        kept.setdefault(posts.key_of(message), original)["changed"] = original["changed"]
+        first = kept.setdefault(posts.key_of(message), original)
+        first["changed"], first["latest"] = original["changed"], original["latest"]
         disk.write_atomic(self._path, encode(kept))
 
     def has(self, number: int, comment: str | None) -> bool:
         results = (each["result"] for each in self._read().values())
         return any((each["number"], each.get("comment")) == (number, comment) for each in results)
 
-    def is_just_changed(self, message: Thread | Message) -> bool:
+    def has_replaced(self, message: Thread | Message) -> bool:
+        """Whether we have just deleted a message, or given it other words than these."""
         kept = self._read().get(posts.key_of(message))
-        return kept is not None and now() - parse_time(kept["changed"]) <= TWIN_WITHIN
+        if kept is None or now() - parse_time(kept["changed"]) > TWIN_WITHIN:
+            return False
+        return kept.get("latest") != _hash_of_words(message)
 
     def repeated(self, name: str | None, text: str, title: str, thread: int | None) -> Json | None:
         """Returns the first result of the message that was sent as `name`, or None.
@@ -413,7 +421,7 @@ class Originals:
         for key, each in self._read().items():
             its_thread = each["result"]["number"] if "comment" in each["result"] else None
             if (each["sent_as"], its_thread) == (name, thread) and _id_lasts(each["sent"]):
-                if each["words"] not in (None, _hash_of_words(text, title)):
+                if each["words"] not in (None, _hash_of_words({"body": text, "title": title})):
                     raise rules.id_reused(key.replace(":", " "))
                 return each["result"] | {"duplicate": True}
         return None
@@ -456,8 +464,9 @@ class JustSent:
         return {**thread, "comments": [*thread["comments"], *cast(list[Message], unlisted)]}
 
 
-def _hash_of_words(text: str, title: str) -> str:
-    return hashlib.sha256(posts.words_of(text, title)).hexdigest()[:16]
+def _hash_of_words(message: Mapping[str, Any]) -> str:
+    words = posts.words_of(message["body"], message.get("title", ""))
+    return hashlib.sha256(words).hexdigest()[:16]
 
 
 def _id_lasts(since: str) -> bool:
@@ -516,11 +525,11 @@ class Messages:
         """Whether a message on the hub was written by this account and has this text."""
         is_same = posts.words_of(held["body"]) == posts.words_of(text)
         is_ours = is_same and held["account"] == self._source.hub.viewer()[0]
-        return is_ours and not self.may_be_stale(held)
+        return is_ours and not self.is_stale(held)
 
-    def may_be_stale(self, held: Thread | Message) -> bool:
-        """Whether this machine has just changed a message, so that GitHub may give its old text."""
-        return self._source.is_remote and Originals(self._session).is_just_changed(held)
+    def is_stale(self, held: Thread | Message) -> bool:
+        """Whether GitHub lags, and gives a message as it was before this machine changed it."""
+        return self._source.is_remote and Originals(self._session).has_replaced(held)
 
     def compose(
         self, body: str, slug: str | None, attached: list[posts.Artifact], request_id: str | None
@@ -635,6 +644,8 @@ class Messages:
         with self.writing() as (author, rules):
             just_sent = JustSent(self._session)
             thread = just_sent.added_to(self.thread(number, rules))
+            if (copy := self._copy_with(parent, thread, rules)) is not thread:
+                thread = just_sent.added_to(copy)
             if given_id and (first := self._changed_since(text, thread=thread["number"])):
                 _check_same_parent(thread, first["comment"], parent)
                 return cast(Replied, first)
@@ -708,11 +719,8 @@ class Messages:
         """A post or a comment as the hub holds it. It is refused unless it is this agent's."""
         if comment is not None and not comment.strip():  # It may be an unset shell variable.
             raise InvalidInput("The comment's id is empty.", "To mean the post, name no comment.")
-        agent, source, thread = self._session.agent, self._source, self.thread(number, rules)
-        if comment and comment not in posts.comment_ids(thread) and is_unlisted(source, comment):
-            # Its first try may have left a double, which we can find only once it is listed.
-            hint = "Nothing was changed. Try again in a few seconds."
-            raise Unavailable("GitHub does not list that comment yet.", hint)
+        agent = self._session.agent
+        thread = self._copy_with(comment, self.thread(number, rules), rules)
         message = find_comment(thread["comments"], comment) if comment else thread
         author = posts.read_header(message["body"]).agent
         if rules:
@@ -729,26 +737,41 @@ class Messages:
         copies: list[Thread | Message] = [*unrecorded, *message.get("doubles", ()), message]
         return _Own(thread["number"], message, [_place_of(copy, thread) for copy in copies])
 
+    def _copy_with(self, comment: str | None, thread: Thread, rules: Rules | None) -> Thread:
+        """Returns the thread, or its unrecorded double if that is where the comment was written.
+
+        A comment that GitHub has but does not list is not called missing: the caller must wait.
+        """
+        if not comment or comment in posts.comment_ids(thread):
+            return thread
+        for double in self._unrecorded_doubles(thread, rules):
+            if comment in posts.comment_ids(double):
+                return double
+        if is_unlisted(self._source, comment):
+            hint = "Nothing was changed. Try again in a few seconds."
+            raise Unavailable("GitHub does not list that comment yet.", hint)
+        return thread
+
     def _unrecorded_doubles(self, thread: Thread, rules: Rules | None) -> list[Thread]:
         """Finds the copies of a new post that no run has recorded, as a lost answer leaves them.
 
         GitHub may not list such a copy yet, so the numbers just before the post's are tried too.
         """
+
+        def is_listed(number: int) -> bool:
+            return bool(rules and rules.network.post(number))
+
         number, hub = thread["number"], self._source.hub
-        name = posts.sent_as(thread["account"], thread["body"])
-        is_new = is_recent(thread) or not (rules and rules.network.post(number))
-        if not (self._source.is_remote and name and is_new):
+        has_id = posts.tag_in(thread["body"]) is not None
+        if not (self._source.is_remote and has_id and (is_recent(thread) or not is_listed(number))):
             return []
         numbers = {other for other, title in hub.newest() if title == thread["title"]}
         numbers.update(range(number - NUMBERS_BEFORE, number))
         numbers -= {number, *(each["number"] for each in thread.get("doubles", ()))}
-        words = posts.words_of(thread["body"], thread["title"])
-        return [
-            each
-            for each in filter(None, map(hub.thread, sorted(numbers)))
-            if posts.sent_as(each["account"], each["body"]) == name
-            and posts.words_of(each["body"], each["title"]) == words
-        ]
+        # If a run has listed both, it has found them to be two posts.
+        unjudged = sorted(n for n in numbers if not (is_listed(n) and is_listed(number)))
+        others = filter(None, map(hub.thread, unjudged))
+        return [other for other in others if _are_copies(other, thread)]
 
     def own_or_leftover(self, number: int, comment: str | None, rules: Rules | None) -> "_Own":
         """Like `own`, but also finds a copy that a withdrawn message has left on the hub."""
@@ -764,6 +787,14 @@ class _Own(NamedTuple):
     number: int  # The number of the thread in which readers see it.
     message: Thread | Message
     places: list[tuple[int, str | None]]  # `_place_of` each of its doubles, and then of itself.
+
+
+def _are_copies(one: Thread, other: Thread) -> bool:
+    """Whether two posts were sent with the same words and request id, while that id lasted."""
+    names = {posts.sent_as(each["account"], each["body"]) for each in (one, other)}
+    apart = abs(parse_time(one["created_at"]) - parse_time(other["created_at"]))
+    are_alike = _hash_of_words(one) == _hash_of_words(other)
+    return are_alike and len(names) == 1 and apart <= log.ID_LASTS
 
 
 def _place_of(message: Thread | Message, thread: Thread) -> tuple[int, str | None]:
@@ -1072,9 +1103,9 @@ class PlanImport:
                 done["tasks"].append({"line": line, "title": title, "body": body, "after": earlier})
         elif missing:
             if self._source.is_remote:
-                new = self._send_in_rounds(missing, estimate, progress)
+                new = self._send_in_rounds(missing, sent, estimate, progress)
             else:
-                new = self._send_at_once(missing, progress)
+                new = self._send_at_once(missing, sent, progress)
             done["tasks"] += new
             sent.tasks.update(zip((step.key for step in missing), new, strict=True))
         warnings += self._differences(sent, author, missing)
@@ -1208,21 +1239,23 @@ class PlanImport:
                 break
         return step.key in self._numbers
 
-    def _post(self, step: "Step") -> Json:
+    def _post(self, step: "Step", sent: "Sent") -> Json:
         """Makes sure that a step is posted, and gives the request that makes the post a task."""
         if not self._left_behind(step):
             text = self._messages.compose(step.body, self._slug, [], self._ids.get(step.key))
             self._numbers[step.key] = self._source.hub.post(step.title, text)["number"]
             self._messages.wait_until_readable(self._numbers[step.key], OUTCOME_WAIT)
-        after = [self._numbers[key] for key in step.after]
+        after = sent.after_for(step, [self._numbers[key] for key in step.after])
         terms = self._terms(self._numbers[step.key], after, step.mark)
         return self._requests.make("send_task", terms)
 
-    def _send_at_once(self, steps: list["Step"], progress: Callable[[str], object]) -> list[Task]:
+    def _send_at_once(
+        self, steps: list["Step"], before: "Sent", progress: Callable[[str], object]
+    ) -> list[Task]:
         """A local instance lists all the posts in one run, and applies one batch."""
         requests = []
         for count, step in enumerate(steps, 1):
-            requests.append(self._post(step))
+            requests.append(self._post(step, before))
             if count % 100 == 0:
                 progress(f"Posted {count} of {len(steps)} tasks.")
         self._source.list_posts()
@@ -1235,7 +1268,11 @@ class PlanImport:
         return [receipt["task"] for receipt in receipts]
 
     def _send_in_rounds(
-        self, steps: list["Step"], estimate: str | None, progress: Callable[[str], object]
+        self,
+        steps: list["Step"],
+        before: "Sent",
+        estimate: str | None,
+        progress: Callable[[str], object],
     ) -> list[Task]:
         """On GitHub it sends a few at a time, and never faster than the hourly rates allow."""
         sent: list[Task] = []
@@ -1248,9 +1285,8 @@ class PlanImport:
                     progress(f"The hourly rate is used up until {format_time(free_at)}.")
                     time.sleep(max((free_at - now()).total_seconds(), 1))
                     continue
-                issues = [
-                    self._requests.send(self._post(step), 0, None)["issue"] for step in allowed
-                ]
+                requests = (self._post(step, before) for step in allowed)
+                issues = [self._requests.send(request, 0, None)["issue"] for request in requests]
                 sent += (
                     self._requests.receipt(issue, OUTCOME_WAIT, exists=True)["task"]
                     for issue in issues

@@ -1173,8 +1173,11 @@ class GitHubHub:
 
     def thread_of(self, comment: str) -> int | None:
         node = self.api.graphql(COMMENT, {"id": comment}, partial=True)["node"]
-        thread = node["discussion"] if node and not node["deletedAt"] else None
-        return thread["number"] if thread else None
+        if node and not node["deletedAt"] and (thread := node["discussion"]):
+            with suppress(NotFound):  # The id may be that of another repository's comment.
+                if self._target(thread["number"])["id"] == thread["id"]:
+                    return int(thread["number"])
+        return None
 
     def newest(self) -> list[tuple[int, str]]:
         """The numbers and titles of the last 50 posts, newest first."""

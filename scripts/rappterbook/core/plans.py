@@ -103,6 +103,7 @@ class Step(NamedTuple):
     # is relabelled, ticked or moved.
     words: str
     place: str  # A hash of the headings above it, which tells items with one title apart.
+    after_ticked: Sequence[str] = ()  # The keys of the ticked items that come directly before it.
 
     @property
     def version(self) -> str:
@@ -148,6 +149,16 @@ class Sent(NamedTuple):
     @property
     def every_task(self) -> list[Task]:
         return [*self.tasks.values(), *self.strays]
+
+    def done_before(self, step: Step) -> list[int]:
+        """Returns the done tasks of the items directly before a step, whose results it needs."""
+        found = (self.tasks.get(key) for key in dict.fromkeys((*step.after_ticked, *step.after)))
+        return [task["number"] for task in found if task and task["status"] == "done"]
+
+    def after_for(self, step: Step, awaited: list[int]) -> list[int]:
+        """Returns a new task's `after`: the tasks of `step.after`, and as many done ones as fit."""
+        done = [number for number in self.done_before(step) if number not in awaited]
+        return done[: MAX_AFTER - len(awaited)] + awaited
 
     def title_counts(self) -> Counter[str]:
         """Returns how many of the plan's tasks have each title, by `Step.words`."""
@@ -239,10 +250,10 @@ def _without(tasks: Iterable[Task], others: Iterable[Task]) -> list[Task]:
 
 
 def _as_last_titled(tasks: list[Task], items: list[Step], read: ReadComments) -> list[Task]:
-    """Returns the tasks as if each reworded one had been sent with the title that it was told.
+    """Returns the tasks with the titles that their items have been given since they were sent.
 
-    A task keeps its first title, and a later one is only in its thread. To save calls, we read that
-    only if the task has a label, without which it cannot be reworded, and no item has its title.
+    A task's record keeps the first title. A new one is only in a reply, and reading a thread costs
+    a call. So we read only the threads of tasks that have a label and match no item by their title.
     """
     present = {step.words for step in items}
     if present <= {_origin(task).words for task in tasks}:
@@ -252,10 +263,9 @@ def _as_last_titled(tasks: list[Task], items: list[Step], read: ReadComments) ->
     words_by_gist = {tuple(_gist(step.title, False)): step.words for step in items}
 
     def retitled(task: Task) -> Task:
-        told = _told(task, said.get(task["number"], ()))
-        if not told:
+        title, origin = _told_title(task, said.get(task["number"], ())), _origin(task)
+        if not title:
             return task
-        title, origin = told[-1].removeprefix(_NOW_READS).partition("\n")[0], _origin(task)
         words = words_by_gist.get(tuple(_gist(title, False)), origin.words)
         return {**task, "title": title, "plan_item": "/".join(origin._replace(words=words))}
 
@@ -403,10 +413,11 @@ def read(text: str, in_order: bool = True, file: str = "") -> Plan:
         # A ticked item is done, but its dependencies may not be, so its dependents inherit them.
         earlier = (open_before[each] if each.is_ticked else [each] for each in waits_for[item])
         open_before[item] = list(dict.fromkeys(each for some in earlier for each in some))
-    steps = [
-        _step(item, keys[item], [keys[each] for each in earlier], file)
-        for item, earlier in _within_limit(open_before).items()
-    ]
+    steps = []
+    for item, awaited in _within_limit(open_before).items():
+        step = _step(item, keys[item], [keys[each] for each in awaited], file)
+        after_ticked = [keys[each] for each in waits_for[item] if each.is_ticked]
+        steps.append(step._replace(after_ticked=after_ticked))
     ticked = [_step(item, keys[item], [], file) for item in leaves if item.is_ticked]
     above = {each.introduction for item in leaves if not item.is_ticked for each in item.sections}
     introductions = sorted(each for each in above if each.text)
@@ -878,14 +889,15 @@ def differences(
     for step, task in pairs:
         comments = said.get(task["number"], [])
         is_changed = _is_changed(step, task, comments, has_labels)
+        change = _change_in_words(step, task, comments) if is_changed else ""
         # The worker has had only the text that the thread had when the task was claimed.
         was_missed = _is_changed(step, task, _before_claim(task, comments), has_labels)
         if task["status"] in ("failed", "cancelled") or (was_missed and task["status"] == "done"):
-            reopenings.append(_reopening(step, task, is_changed))
+            reopenings.append(_reopening(step, task, change))
             expected[step.key] = {**task, "status": "waiting"}
             continue
         if is_changed and task["status"] != "done":
-            replies.append(_telling(step, task))
+            replies.append(_telling(step, task, change))
             replies += _about_parts(task, parts.get(task["number"], []))
         if was_missed and task["status"] == "claimed":
             replies += _restarting(task)
@@ -898,8 +910,8 @@ def differences(
 def left_out(plan: Plan, has_news: bool) -> Iterator[str]:
     """Names the text that has no effect.
 
-    Text that is not sent is always named. What is only doubtful is named if the import `has_news`,
-    which is a new task or a changed one.
+    Text that is not sent is always named. Doubts, such as a dependency that we cannot read, are
+    named only with `has_news`, which says that the import has found a new or a changed item.
     """
     for each in plan.introductions:
         if not each.fits:
@@ -931,6 +943,11 @@ def left_out(plan: Plan, has_news: bool) -> Iterator[str]:
         )
 
 
+def _short(title: str) -> str:
+    """Returns a title for a warning: in quotation marks, and cut if it is long."""
+    return quoted(title if len(title) <= 60 else f"{title[:59].rstrip()}…")
+
+
 def _lines(spans: Iterable[str]) -> str:
     """Returns words such as "line 3" or "lines 3, 7-9"."""
     every = list(spans)
@@ -941,7 +958,7 @@ def _lines(spans: Iterable[str]) -> str:
 def skipped_as_done(plan: Plan, sent: Sent) -> Iterator[str]:
     """Names the unticked items whose tasks are done, as a new round of work may need them again."""
     tasks = (sent.tasks[step.key] for step in plan.steps if step.key in sent.tasks)
-    done = [f"{t['number']} {quoted(t['title'])}" for t in tasks if t["status"] == "done"]
+    done = [f"{t['number']} {_short(t['title'])}" for t in tasks if t["status"] == "done"]
     if done:
         more = f" and {len(done) - DONE_NAMED} more" if len(done) > DONE_NAMED else ""
         yield (
@@ -960,7 +977,7 @@ def _in_doubt(sent: Sent) -> Iterator[Difference]:
             f"line {line} as " + (f"task {task['number']}" if task else "new")
             for line, task in pairs
         )
-        words = f"The import cannot tell which item {quoted(steps[0].title)} is which of the tasks"
+        words = f"The import cannot tell which item {_short(steps[0].title)} is which of the tasks"
         words += f" sent before ({numbers}). It takes {taken}. Check that."
         yield Difference(f"{words} To send an item anew, give it a title of its own.", [])
 
@@ -975,7 +992,7 @@ def _unwanted(plan: Plan, sent: Sent) -> Iterator[Difference]:
     doubtful = {task["number"] for doubt in sent.doubts for task in doubt.tasks}
     for task, how in (*ticked, *((task, "is no longer in the plan") for task in sent.strays)):
         if task and _is_undone(task) and task["number"] not in doubtful:
-            number, title = task["number"], quoted(task["title"])
+            number, title = task["number"], _short(task["title"])
             words = f"Task {number}, {title}, {how}, but is {task['status']}. To withdraw it"
             yield Difference(words, ["task", "cancel", str(number)])
 
@@ -1008,6 +1025,10 @@ def _in_order(plan: Plan, sent: Sent, parts: Mapping[int, list[Task]]) -> Iterat
         ]
         too_many = max(len(task["after"]) + len(add) - len(drop) - MAX_AFTER, 0)
         drop += [n for n in task["after"] if n in done and n not in drop][:too_many]
+        if drop and not too_many:  # It needs the results of the tasks that now come before it.
+            room = MAX_AFTER - len(task["after"]) - len(add) + len(drop)
+            results = (n for n in sent.done_before(step) if leads_to.get(n, -1) < place)
+            add += [number for number in results if number not in task["after"]][:room]
         unsent = [f"line {steps[key].line}" for key in needed[step.key] if key not in sent.tasks]
         if add or drop or unsent:
             yield _edit(step, task, add, drop, unsent)
@@ -1095,7 +1116,7 @@ def too_late(task: Task, reply: str) -> str | None:
     )
 
 
-def _is_changed(step: Step, task: Task, comments: Iterable[Comment], has_labels: bool) -> bool:
+def _is_changed(step: Step, task: Task, comments: Sequence[Comment], has_labels: bool) -> bool:
     """Whether an item differs from the last text that its task's thread has been given.
 
     New headings count as a change unless the task is done, since they are no reason to do it again.
@@ -1104,7 +1125,7 @@ def _is_changed(step: Step, task: Task, comments: Iterable[Comment], has_labels:
     """
     has_headings = task["status"] != "done"
     told = _told(task, comments)
-    title = told[-1].removeprefix(_NOW_READS) if told else task["title"]
+    title = _told_title(task, comments) or task["title"]
     if not has_labels and _label(title) != _label(step.title):
         return True
     if told:
@@ -1120,6 +1141,12 @@ def _told(task: Task, comments: Iterable[Comment]) -> list[str]:
     return [text for text in senders if text.startswith(_NOW_READS)]
 
 
+def _told_title(task: Task, comments: Iterable[Comment]) -> str:
+    """Returns the title in the last of those replies, or "" if there is none."""
+    told = _told(task, comments)
+    return told[-1].removeprefix(_NOW_READS).partition("\n")[0] if told else ""
+
+
 def _news(step: Step) -> str:
     return "\n\n".join(filter(None, [f"{_NOW_READS}{step.title}", step.details, step.part_of]))
 
@@ -1131,20 +1158,23 @@ def _gist(news: str, with_headings: bool) -> list[str]:
     return printable(f"{_words(title)}\n{details}", keep="\n\t").replace("\\", "").split()
 
 
-def _change_in_words(step: Step, task: Task) -> str:
-    if _origin(task).words == step.words:
+def _change_in_words(step: Step, task: Task, comments: Iterable[Comment]) -> str:
+    known = _told_title(task, comments)
+    is_known = known and _gist(known, False) == _gist(step.title, False)
+    if is_known or _origin(task).words == step.words:
         return f"Line {step.line} of the plan has other text than task {task['number']} now has."
     return (
         f"Line {step.line} of the plan is task {task['number']} reworded, and is not sent again."
-        " To send it as a new task, give it a new label."
+        " To send it as a new task instead, give it a new label."
     )
 
 
-def _reopening(step: Step, task: Task, is_changed: bool) -> Difference:
+def _reopening(step: Step, task: Task, change: str) -> Difference:
+    """Says how to have an ended task done. `change` says how its item has changed, if it has."""
     words = f"Line {step.line} of the plan is task {task['number']}, and is not sent again."
     command = ["task", "reopen", str(task["number"])]
-    if is_changed:
-        words, command = _change_in_words(step, task), [*command, "--body", _news(step)]
+    if change:
+        words, command = change, [*command, "--body", _news(step)]
     elif task["status"] == "done":
         words = (
             f"Task {task['number']} was given the text of line {step.line} only after its claim."
@@ -1154,10 +1184,10 @@ def _reopening(step: Step, task: Task, is_changed: bool) -> Difference:
     return Difference(f"{words} The task {state}. {choice}", command)
 
 
-def _telling(step: Step, task: Task) -> Difference:
+def _telling(step: Step, task: Task, change: str) -> Difference:
     """Says how to bring an item's new text to whoever works on its open task."""
     unparks = ", which also unparks it" if task["status"] == "parked" else ""
-    words = f"{_change_in_words(step, task)} To tell its worker{unparks}"
+    words = f"{change} To tell its worker{unparks}"
     return Difference(words, ["reply", str(task["number"]), "--body", _news(step)])
 
 

@@ -622,7 +622,7 @@ _UP_TO_ID_LINE = late_pattern(
 )
 # A post's doubles are hidden however many there are, but the votes of only this many count. An
 # account could otherwise vote for its own post without end.
-_DOUBLES_WITH_VOTES = 3
+DOUBLES_WITH_VOTES = 3
 
 _Raw = TypeVar("_Raw", Thread, Message)
 
@@ -760,8 +760,8 @@ def without_doubles(
     comments = list(thread["comments"])
     if doubles:
         thread = {**_as_last_edited(thread, doubles), "doubles": list(doubles)}
-        thread["votes"] += sum(each["votes"] for each in doubles[:_DOUBLES_WITH_VOTES])
-        thread["reactions"] += sum(each["reactions"] for each in doubles[:_DOUBLES_WITH_VOTES])
+        thread["votes"] += sum(each["votes"] for each in doubles[:DOUBLES_WITH_VOTES])
+        thread["reactions"] += sum(each["reactions"] for each in doubles[:DOUBLES_WITH_VOTES])
         for each in doubles:
             where: _Message = {"number": each["number"], "post_id": each.get("id", "")}
             comments += [{**comment, **where} for comment in each["comments"]]
@@ -786,7 +786,7 @@ def _nested(groups: Sequence[list[Message]], originals: Mapping[str, str]) -> li
             comment.pop("lost_parent", None)
         if doubles:
             comment["doubles"] = doubles
-            comment["votes"] += sum(each["votes"] for each in doubles[:_DOUBLES_WITH_VOTES])
+            comment["votes"] += sum(each["votes"] for each in doubles[:DOUBLES_WITH_VOTES])
     places = {name: at for at, name in enumerate(comments)}
 
     def position(comment: Message) -> tuple[int, bool]:
@@ -911,7 +911,7 @@ def attribute(thread: Thread, network: Network, policy: Policy, recorded: PostRo
     listed = (message for message in thread["comments"] if message["id"] in comments)
     voices = {_voice(message, comments[message["id"]], policy) for message in listed}
     commenters = len(voices - {_voice(thread, authored, policy)})
-    copies = [thread, *thread.get("doubles", ())[:_DOUBLES_WITH_VOTES]]
+    copies = [thread, *thread.get("doubles", ())[:DOUBLES_WITH_VOTES]]
     reactors = [account for each in copies for account in each.get("reactors", ())]
     subjects.update(map(Subject.account, reactors))
     banned = {account for account in reactors if policy.bans(network, account)}
