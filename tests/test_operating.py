@@ -2692,6 +2692,17 @@ class TestDoctor:
         assert len(Client(local_net.root, "fern").inbox(type=["poke", "reply"])["items"]) == 2
         assert problems(local_net.root) == []
 
+    def test_repair_does_not_approve_a_redacted_line_that_was_then_altered(self, local_net):
+        seq = Client(local_net.root, "ivy").register(**PROFILE)["seq"]
+        Client(local_net.root).mod_redact(seq, "R")
+        (segment,) = local_net.state.glob("log/*")
+        lines = segment.read_bytes().splitlines(keepends=True)
+        lines[seq - 1] = lines[seq - 1].replace(b'"ivy"', b'"eve"')
+        segment.write_bytes(b"".join(lines))
+        (local_net.state / "ledger.json").unlink()
+        with pytest.raises(InvalidState, match="is redacted in a way"):
+            checks.repair(Instance(local_net.root))
+
     def test_it_names_a_site_that_has_moved(self, live):
         Instance(live.root).configure(base_url="https://example.org/")
         moved = f"The site is at {live.repo.pages_url}, and base_url says otherwise."

@@ -167,11 +167,12 @@ class Ledger:
         """Updates the ledger from the log's lines, checks the chain, and yields their entries.
 
         Each line is paired with a description of where it is, which the ValueError for a broken
-        chain quotes. A redacted line that no `redaction` entry records is an error too, unless
-        `to_record` is given. Its hash is then put there, by its `seq`.
+        chain quotes. A redacted line that no `redaction` entry names is an error too. But if
+        `to_record` is given, such a line is added to it, in the form of that entry's `lines`.
         """
         # The redacted lines, by seq and hash, that no `redaction` entry has accounted for yet.
         unrecorded: dict[tuple[str, str], str] = {}
+        named: set[str] = set()  # The `seq` of each line that a `redaction` entry names.
         for place, line in lines:
             try:
                 entry = json.loads(line)
@@ -182,6 +183,7 @@ class Ledger:
                 if "redacted" in entry:
                     unrecorded[str(entry["seq"]), line_hash(line)] = place
                 elif entry["kind"] == "redaction":
+                    named.update(entry["lines"])
                     for recorded in entry["lines"].items():
                         unrecorded.pop(recorded, None)
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
@@ -192,7 +194,7 @@ class Ledger:
                 raise ValueError(f"{place} breaks the hash chain: it or the line before changed")
             yield entry
         for (seq, digest), place in unrecorded.items():
-            if to_record is None:
+            if to_record is None or seq in named:
                 raise ValueError(f"{place} is redacted in a way that the log does not record")
             to_record[seq] = digest
 
