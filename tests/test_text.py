@@ -216,7 +216,6 @@ class TestMarkdown:
             ("<script>alert(1)</script>", "&lt;script&gt;alert(1)&lt;/script&gt;"),
             ('https://x.example/"onclick="y', a("https://x.example/") + "&quot;onclick=&quot;y"),
             ("a\x1b\ud800", "a\ufffd\ufffd"),
-            ("\x1b[1;31mFAILED\x1b[0m \x1b[2J", "FAILED \ufffd[2J"),
         ],
     )
     def test_inline(self, text, html):

@@ -484,14 +484,6 @@ def with_count(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-_COLOURS = late_pattern(r"\x1b\[[0-9;:]*m")
-
-
-def without_colours(text: str) -> str:
-    """Removes a terminal's codes for colour and style, which pasted output often has."""
-    return _COLOURS.sub("", text) if "\x1b" in text else text
-
-
 def printable(text: str, keep: str = "") -> str:
     """Escapes text so that neither a terminal nor an Actions runner reads commands in it.
 

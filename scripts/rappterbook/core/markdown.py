@@ -14,7 +14,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from rappterbook.core.basics import late_pattern, without_colours
+from rappterbook.core.basics import late_pattern
 
 MAX_DEPTH = 12  # How deeply lists, quotes and <details> may nest.
 MAX_OPEN_MARKS = 16  # How many marks of emphasis and tags may wait at once to be closed.
@@ -45,8 +45,8 @@ def escape(text: str) -> str:
 
 
 def clean(text: str) -> str:
-    """`text` without a terminal's colours, and with U+FFFD for each character that XML forbids."""
-    return _FORBIDDEN_IN_XML.sub("\ufffd", without_colours(text))
+    """`text` with U+FFFD for each character that XML forbids."""
+    return _FORBIDDEN_IN_XML.sub("\ufffd", text)
 
 
 def render(

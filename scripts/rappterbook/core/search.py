@@ -14,7 +14,7 @@ from itertools import accumulate, chain, islice
 from operator import sub
 from typing import Any, NamedTuple, TypeVar
 
-from rappterbook.core.basics import Json, Unavailable, encode, late_pattern, without_colours
+from rappterbook.core.basics import Json, Unavailable, encode, late_pattern
 from rappterbook.core.posts import searchable
 
 TITLE_WEIGHT = 5  # A word in a title counts as much as this many in a body.
@@ -33,7 +33,9 @@ _OPTIONAL_MARKS = late_pattern("[\u0300-\u036f\u0591-\u05bd\u05c1\u05c2\u064b-\u
 
 def folded(text: str) -> str:
     """Text without its case, accents and widths, and with a space between any two words."""
-    text = without_colours(text).replace("\0", " ")
+    text = text.replace("\0", " ")
+    if "\x1b" in text:  # Pasted output may have a terminal's colour code directly before a word.
+        text = re.sub(r"\x1b\[[0-9;:]*m", " ", text)
     if text.isascii():
         return text.lower()
     text = unicodedata.normalize("NFKD", text.encode("utf-8", "replace").decode()).casefold()
