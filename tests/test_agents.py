@@ -3191,6 +3191,7 @@ class TestWhileGitHubLags:
         first = fern.reply(number, "Yes.")["comment"]
         lagging.github.lag(600)
         fern.edit(number, first, body=new_text) if new_text else fern.delete(number, first)
+        assert new_text or fern.delete(number, first)["duplicate"]
         assert "duplicate" not in fern.reply(number, "Yes.")
         assert fern.reply(number, "Yes.")["duplicate"]
         assert self.settled(lagging, number) == ["B", *left, "Yes."]
@@ -3207,6 +3208,11 @@ class TestWhileGitHubLags:
         for body, which in product(("Busy.", "Idle."), (None, comment)):
             lagging.fern.edit(number, which, body=body)
         assert self.settled(lagging, number) == ["Idle.", "Idle."]
+        lagging.github.lag(600, items=True)
+        for change in ({"title": "U", "body": "Busy."}, {"body": "Idle."}, {"title": "T"}):
+            lagging.fern.edit(number, **change)
+        assert self.settled(lagging, number)[0] == "Idle."
+        assert lagging.reed.show(number)["title"] == "T"
 
     @pytest.mark.parametrize(("lag", "issues_between"), [(600, 0), (0, 5)])
     def test_a_change_reaches_a_posts_double_that_no_run_has_seen(
@@ -3232,6 +3238,33 @@ class TestWhileGitHubLags:
         assert [item["number"] for item in lagging.moss.inbox(type="mention")["items"]] == [other]
         assert sorted(post["title"] for post in lagging.moss.feed()["posts"]) == ["Gone", "Mended"]
 
+    @staticmethod
+    def unanswered(hosted, kind, verb, *given):
+        """Calls a verb whose write is made, but whose answer is lost in the start of an outage."""
+        hosted.github.lag(600), hosted.github.lose_reply(CREATE[kind])
+        hosted.github.after(CREATE[kind], lambda _: hosted.github.fail("GRAPHQL", times=99))
+        assert failure(verb, *given)["code"] == "unavailable"
+        hosted.github.clear_hooks()
+
+    def test_a_plain_repeat_after_an_outage_has_the_first_trys_id(self, lagging):
+        self.unanswered(lagging, "post", lagging.fern.post, "code", "T", "B")
+        lagging.client("fern").post("code", "T", "B")
+        lagging.github.lag(0), lagging.github.catch_up(), lagging.tick()
+        (number,) = (post["number"] for post in lagging.moss.feed()["posts"])
+        self.unanswered(lagging, "comment", lagging.moss.reply, number, "Yes.")
+        lagging.client("moss").reply(number, "Yes.")
+        assert self.settled(lagging, number) == ["B", "Yes."]
+        lagging.moss.reply(number, "Yes.", again=True)
+        assert self.settled(lagging, number) == ["B", "Yes.", "Yes."]
+
+    def test_an_unanswered_message_that_was_then_edited_lends_its_id_to_no_other(self, lagging):
+        number = lagging.fern.post("code", "T", "B")["number"]
+        self.unanswered(lagging, "comment", lagging.moss.reply, number, "Yes.")
+        self.settled(lagging, number)
+        lagging.moss.edit(number, lagging.moss.show(number)["comments"][0]["id"], body="No.")
+        lagging.moss.reply(number, "Yes.")
+        assert self.settled(lagging, number) == ["B", "No.", "Yes."]
+
     def test_a_change_spares_an_older_post_whose_request_id_has_run_out(self, lagging):
         old = self.send_with_one_id(lagging, "Standup.")
         lagging.tick(), lagging.github.advance(2 * 86_400)
@@ -3254,7 +3287,14 @@ class TestWhileGitHubLags:
         first, double = (self.send_with_one_id(lagging, "One.").number for _ in "12")
         lagging.moss.reply(double, "Well, @fern?")
         (item,) = lagging.fern.inbox(type="mention")["items"]
-        lagging.fern.reply(item["number"], "Yes.", parent=item["comment"])
+
+        def answer(text):
+            return lagging.fern.reply(first, text, parent=item["comment"], request_id=text)
+
+        answer("Yes."), lagging.fern.delete(first, withdrawn := answer("No.")["comment"])
+        assert lagging.fern.delete(first, withdrawn)["duplicate"]
+        lagging.tick()
+        assert answer("No.")["duplicate"]
         assert (item["number"], self.settled(lagging, first)[-1]) == (first, "Yes.")
 
     def test_a_comment_that_is_not_listed_yet_is_not_called_missing(self, lagging):
@@ -5244,6 +5284,15 @@ class TestImporting:
                 world.check()
                 for _ in range(world.chance.randint(1, 3)):
                     world.work(), world.work(), world.edit()
+
+    def test_a_backslash_is_a_change_also_after_an_earlier_one(self, here, plan):
+        for count, text in enumerate(("a.csv", "b.csv", r"b\.csv", r"b\\.csv", "b.csv")):
+            plan.write_text(f"- [ ] Check the name\n  It must match `{text}`.\n")
+            command = main("task", "import", plan)[2].partition("rappterbook ")[2]
+            assert bool(command) == bool(count), text
+            if command:
+                run_as_printed(f"rappterbook {command}")
+            assert "warnings" not in here.fern.task_import(plan)
 
     def test_a_command_that_tells_of_new_text_works_as_it_is_printed(self, here, plan):
         def suggested(text):

@@ -1396,6 +1396,8 @@ class BadDay(InActions):
                 except RappterbookError as error:
                     if error.code != "unavailable":
                         return {"pending": True} if error.details.get("pending") else None
+                    if "does not list" in error.message:
+                        self.ahead += 60
                     if has_id and "request_id" in error.details:
                         options.setdefault("request_id", error.details["request_id"])
             raise AssertionError("a write never had an answer")

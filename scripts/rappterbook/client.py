@@ -426,19 +426,23 @@ class MessageVerbs(Verbs):
         """
         messages, originals = Messages(self._session), Originals(self._session)
         with messages.writing(even_barred=True) as (author, rules):
+            was_changed = originals.has(number, comment)
             try:
                 number, held, places = messages.own_or_leftover(number, comment, rules)
+                task = tasks.find(rules.network, number) if rules and not comment else None
+                if task and task["status"] in tasks.OPEN:
+                    raise InvalidInput(f"Post {number} is an open task.", "Cancel it first.")
+                originals.keep(held, result_of(held, number, author, rules), None)
+                *doubles, itself = places
+                for place in doubles:
+                    with suppress(NotFound):  # A list that lags may show one that is gone.
+                        self._session.source.hub.delete(*place)
+                self._session.source.hub.delete(*itself)
             except NotFound:
-                if not originals.has(number, comment):
+                if not was_changed:
                     raise
                 done = _given(number=number, comment=comment, deleted=True, duplicate=True)
                 return cast(Deleted, done)
-            task = tasks.find(rules.network, number) if rules and not comment else None
-            if task and task["status"] in tasks.OPEN:
-                raise InvalidInput(f"Post {number} is an open task.", "Cancel it first.")
-            originals.keep(held, result_of(held, number, author, rules), None)
-            for place in places:
-                self._session.source.hub.delete(*place)
         return cast(Deleted, _given(number=number, comment=comment, deleted=True))
 
     def vote(self, number: int) -> Voted:

@@ -44,7 +44,7 @@ from rappterbook.core.basics import (
     with_count,
 )
 from rappterbook.core.posts import Message, Thread, as_they_came
-from rappterbook.core.records import DecisionKey, Delta, Receipt, Task
+from rappterbook.core.records import DecisionKey, Delta, MessageKey, Receipt, Task
 from rappterbook.core.rules import ACTIONS, Rules, agent_is_optional, is_moderation
 from rappterbook.core.social import check_id_is_own
 from rappterbook.core.state import reference
@@ -359,7 +359,7 @@ class _Original(TypedDict):
     words: str | None  # A hash of its first words, or None if it had been edited elsewhere.
     sent: str
     changed: str
-    latest: str | None  # A hash of the words that we last gave it, or None if we deleted it.
+    latest: str | None  # A hash of its words now, or None if it is deleted or they are unknown.
 
 
 _TIME = {"type": "string", "format": "date-time"}
@@ -367,6 +367,7 @@ _ORIGINAL = object_of(result=object_of(number={}), sent_as={}, words={}, sent=_T
 _ORIGINALS = {"type": "object", "additionalProperties": _ORIGINAL}
 _JUST_SENT = object_of(messages={"type": "array", "items": object_of(thread={}, created_at=_TIME)})
 NUMBERS_BEFORE = 3  # How many numbers before a new post's are tried, in search of its double.
+_TRY = object_of(request_id={"type": "string"}, created_at=_TIME)
 MOST_JUST_SENT = 20  # The most messages that `JustSent` remembers of one agent.
 
 
@@ -389,13 +390,15 @@ class Originals:
 
         `new` has its new `title` or `body`, and is None if it is to be deleted.
         """
+        # If GitHub still gives an old copy, we do not know the part that `new` leaves as it is.
+        latest = None if new is None or self.has_replaced(message) else {**message, **new}
         original: _Original = {
             "result": dict(result),
             "sent_as": posts.sent_as(message["account"], message["body"]),
             "words": None if "edited_at" in message else _hash_of_words(message),
             "sent": message["created_at"],
             "changed": format_time(now()),
-            "latest": None if new is None else _hash_of_words({**message, **new}),
+            "latest": _hash_of_words(latest) if latest else None,
         }
         kept = self._read()
         first = kept.setdefault(posts.key_of(message), original)
@@ -403,8 +406,11 @@ class Originals:
         disk.write_atomic(self._path, encode(kept))
 
     def has(self, number: int, comment: str | None) -> bool:
-        results = (each["result"] for each in self._read().values())
-        return any((each["number"], each.get("comment")) == (number, comment) for each in results)
+        return (MessageKey.comment(comment) if comment else MessageKey.post(number)) in self._read()
+
+    def has_id(self, name: str | None) -> bool:
+        """Whether one of these messages was sent as `name`, which `posts.sent_as` gives."""
+        return any(each["sent_as"] == name for each in self._read().values())
 
     def has_replaced(self, message: Thread | Message) -> bool:
         """Whether we have just deleted a message, or given it other words than these."""
@@ -413,14 +419,18 @@ class Originals:
             return False
         return kept.get("latest") != _hash_of_words(message)
 
-    def repeated(self, name: str | None, text: str, title: str, thread: int | None) -> Json | None:
+    def repeated(
+        self, name: str | None, text: str, title: str, thread: Thread | None
+    ) -> Json | None:
         """Returns the first result of the message that was sent as `name`, or None.
 
         `thread` is None for a post. It raises `id_reused` if that message had other words.
         """
+        copies = (thread, *thread.get("doubles", ())) if thread else ()
+        threads = [copy["number"] for copy in copies] or [None]
         for key, each in self._read().items():
             its_thread = each["result"]["number"] if "comment" in each["result"] else None
-            if (each["sent_as"], its_thread) == (name, thread) and _id_lasts(each["sent"]):
+            if each["sent_as"] == name and its_thread in threads and _id_lasts(each["sent"]):
                 if each["words"] not in (None, _hash_of_words({"body": text, "title": title})):
                     raise rules.id_reused(key.replace(":", " "))
                 return each["result"] | {"duplicate": True}
@@ -558,10 +568,44 @@ class Messages:
             raise rules.id_reused(posts.key_of(earlier[0]).replace(":", " "))
         return edited
 
-    def _changed_since(self, text: str, title: str = "", thread: int | None = None) -> Json | None:
+    def _changed_since(
+        self, text: str, title: str = "", thread: Thread | None = None
+    ) -> Json | None:
         """The first result of a message that is sent again after this machine has changed it."""
         name = posts.sent_as(self._source.hub.viewer()[0], text)
         return Originals(self._session).repeated(name, text, title, thread)
+
+    @contextmanager
+    def _trying(
+        self, request_id: str | None, is_given: bool, *what: object
+    ) -> Iterator[str | None]:
+        """Surrounds the write of a message, and yields its request id. `what` tells it from others.
+
+        An id that we have made up stays in a file until GitHub has answered. If the command fails
+        or is killed, its repeat takes that id, and so at worst writes a double.
+        """
+        if not self._source.is_remote:
+            yield request_id
+            return
+        digest = hashlib.sha256(repr(what).encode()).hexdigest()[:16]
+        path = self._source.home / f"try-{self._session.agent}@{digest}.json"
+        if request_id and not is_given:
+            request_id = self._id_of_last_try(path) or request_id
+            record = {"request_id": request_id, "created_at": format_time(now())}
+            disk.write_atomic(path, encode(record))
+        with _naming_the_id(request_id):
+            yield request_id
+        with suppress(OSError):  # The message is sent, and its sender must be told so.
+            path.unlink()
+
+    def _id_of_last_try(self, path: Path) -> str | None:
+        """Returns the id in that file, unless it is old, or its message has been changed since."""
+        last = disk.read_record(path, _TRY) if path.exists() else None
+        if not (last and is_recent(last)):
+            return None
+        header = self.compose("", None, [], last["request_id"])
+        name = posts.sent_as(self._source.hub.viewer()[0], header)
+        return None if Originals(self._session).has_id(name) else str(last["request_id"])
 
     def post(
         self,
@@ -600,10 +644,10 @@ class Messages:
                 possible = [number for number in alike if may_be_twin(number, rules)]
                 lasting = [number for number in possible if rules and at_any_age(number, rules)]
                 twin = self._twin_post(possible, lasting, text)
-            with _naming_the_id(request_id):
-                thread = twin or hub.post(title, text)
-            if not twin:
-                just_sent.keep(thread, thread["number"])
+            with self._trying(request_id, bool(given_id), slug, title, body, attached) as its_id:
+                thread = twin or hub.post(title, self.compose(body, slug, attached, its_id))
+                if not twin:
+                    just_sent.keep(thread, thread["number"])
             sent = result_of(thread, thread["number"], author, rules)
             return cast(Posted, {**sent, **remarks_on(rules, title, body, twin)})
 
@@ -646,7 +690,7 @@ class Messages:
             thread = just_sent.added_to(self.thread(number, rules))
             if (copy := self._copy_with(parent, thread, rules)) is not thread:
                 thread = just_sent.added_to(copy)
-            if given_id and (first := self._changed_since(text, thread=thread["number"])):
+            if given_id and (first := self._changed_since(text, thread=thread)):
                 _check_same_parent(thread, first["comment"], parent)
                 return cast(Replied, first)
             twin = (
@@ -658,11 +702,12 @@ class Messages:
                 _check_takes_replies(thread, rules)
             # A reply goes where its parent is, which may be in a double of this thread.
             above = find_comment(thread["comments"], parent) if parent and not twin else thread
-            place, parent = _place_of(above, thread)
-            with _naming_the_id(request_id):
-                message = twin or self._source.hub.reply(place, text, parent)
-            if not twin:
-                just_sent.keep(message, thread["number"])
+            place, answered = _place_of(above, thread)
+            with self._trying(request_id, bool(given_id), number, parent, body, attached) as its_id:
+                text = self.compose(body, None, attached, its_id)
+                message = twin or self._source.hub.reply(place, text, answered)
+                if not twin:
+                    just_sent.keep(message, thread["number"])
             remarks = remarks_on(rules, "", body, twin)
             task = tasks.find(rules.network, thread["number"]) if may_be_answer and rules else None
             if rules and task and (warning := self._about_task(rules, task, author, body)):
@@ -758,18 +803,20 @@ class Messages:
         GitHub may not list such a copy yet, so the numbers just before the post's are tried too.
         """
 
-        def is_listed(number: int) -> bool:
+        def is_recorded(number: int) -> bool:
             return bool(rules and rules.network.post(number))
 
         number, hub = thread["number"], self._source.hub
         has_id = posts.tag_in(thread["body"]) is not None
-        if not (self._source.is_remote and has_id and (is_recent(thread) or not is_listed(number))):
+        if not (
+            self._source.is_remote and has_id and (is_recent(thread) or not is_recorded(number))
+        ):
             return []
         numbers = {other for other, title in hub.newest() if title == thread["title"]}
         numbers.update(range(number - NUMBERS_BEFORE, number))
         numbers -= {number, *(each["number"] for each in thread.get("doubles", ()))}
-        # If a run has listed both, it has found them to be two posts.
-        unjudged = sorted(n for n in numbers if not (is_listed(n) and is_listed(number)))
+        # If the state has a row for each, a run has found them to be two posts.
+        unjudged = sorted(n for n in numbers if not (is_recorded(n) and is_recorded(number)))
         others = filter(None, map(hub.thread, unjudged))
         return [other for other in others if _are_copies(other, thread)]
 

@@ -156,7 +156,7 @@ class Sent(NamedTuple):
         return [task["number"] for task in found if task and task["status"] == "done"]
 
     def after_for(self, step: Step, awaited: list[int]) -> list[int]:
-        """Returns a new task's `after`: the tasks of `step.after`, and as many done ones as fit."""
+        """Returns a new task's `after`: `awaited`, and `done_before` it up to MAX_AFTER in all."""
         done = [number for number in self.done_before(step) if number not in awaited]
         return done[: MAX_AFTER - len(awaited)] + awaited
 
@@ -1025,7 +1025,8 @@ def _in_order(plan: Plan, sent: Sent, parts: Mapping[int, list[Task]]) -> Iterat
         ]
         too_many = max(len(task["after"]) + len(add) - len(drop) - MAX_AFTER, 0)
         drop += [n for n in task["after"] if n in done and n not in drop][:too_many]
-        if drop and not too_many:  # It needs the results of the tasks that now come before it.
+        # A task that loses a link has new neighbours, and its brief needs the done ones' results.
+        if drop and not too_many:
             room = MAX_AFTER - len(task["after"]) - len(add) + len(drop)
             results = (n for n in sent.done_before(step) if leads_to.get(n, -1) < place)
             add += [number for number in results if number not in task["after"]][:room]
@@ -1155,7 +1156,8 @@ def _gist(news: str, with_headings: bool) -> list[str]:
     """The words of `_news`, without the item's label and the escapes that printing may add."""
     title, _, details = news.removeprefix(_NOW_READS).partition("\n")
     details = details if with_headings else details.rsplit(f"\n{_PART_OF}", 1)[0]
-    return printable(f"{_words(title)}\n{details}", keep="\n\t").replace("\\", "").split()
+    text = printable(f"{_words(title)}\n{details}", keep="\n\t")
+    return text.replace(":\\:", "::").split()
 
 
 def _change_in_words(step: Step, task: Task, comments: Iterable[Comment]) -> str:
