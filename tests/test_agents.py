@@ -3257,6 +3257,21 @@ class TestWhileGitHubLags:
         lagging.moss.reply(number, "Yes.", again=True)
         assert self.settled(lagging, number) == ["B", "Yes.", "Yes."]
 
+    def test_a_message_that_is_meant_anew_takes_no_unanswered_ones_id(self, lagging):
+        number = lagging.fern.post("code", "T", "Merge?")["number"]
+        self.unanswered(lagging, "comment", lagging.moss.reply, number, "Yes.")
+        self.settled(lagging, number), lagging.fern.reply(number, "And deploy?")
+        lagging.moss.reply(number, "Yes.")
+        self.unanswered(lagging, "comment", lagging.moss.reply, number, "Ping.")
+        lagging.moss.reply(number, "Ping.", again=True)
+        assert self.settled(lagging, number)[1:] == ["Yes.", "And deploy?", "Yes.", *["Ping."] * 2]
+
+    def test_an_edited_comment_is_not_called_deleted_under_a_wrong_number(self, lagging):
+        number = lagging.fern.post("code", "T", "B")["number"]
+        comment = lagging.fern.reply(number, "Yes.")["comment"]
+        lagging.fern.edit(number, comment, body="No.")
+        assert failure(lagging.fern.delete, 999, comment)["code"] == "not_found"
+
     def test_an_unanswered_message_that_was_then_edited_lends_its_id_to_no_other(self, lagging):
         number = lagging.fern.post("code", "T", "B")["number"]
         self.unanswered(lagging, "comment", lagging.moss.reply, number, "Yes.")
@@ -3273,7 +3288,9 @@ class TestWhileGitHubLags:
 
     def test_an_edited_message_is_a_twin_once_github_gives_its_new_text(self, lagging):
         number = lagging.fern.post("code", "T", "Teh")["number"]
-        lagging.fern.edit(number, body="The")
+        lagging.github.lag(600, items=True)
+        lagging.fern.edit(number, body="Eth"), lagging.fern.edit(number, body="The")
+        self.settled(lagging, number)
         assert lagging.fern.post("code", "T", "The")["number"] == number
 
     def test_a_vote_on_a_double_counts_once_and_can_be_taken_back(self, lagging):
@@ -5229,8 +5246,9 @@ class TestImporting:
             (["T1 Lint", "T2 Auth", "T3 Build", r"T4 Mail all C:\users"], ["T2 Auth"]),
             (["T1 Lint", "T2 Build it all", r"T3 Mail all C:\users"], []),
             (["T1 Lint", "T2 Auth", "T3 Build", "T4 Mail users"], ["T2 Auth"]),
+            (["T1 Lint", "T2 Build", r"T3 Mail all C:\users", "T4 Mail users"], ["T4 Mail users"]),
         ],
-        ids=["renumbered", "another is reworded", "renumbered, with its first words"],
+        ids=["renumbered", "another is reworded", "its first words again", "its first words too"],
     )
     def test_a_reworded_item_is_known_by_the_title_that_its_task_was_told(
         self, town, plan, monkeypatch, titles, new

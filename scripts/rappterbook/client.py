@@ -347,9 +347,7 @@ class MessageVerbs(Verbs):
         `again` is set. With a `request_id`, a repeat is known by that id alone, for a day.
         """
         messages = Messages(self._session)
-        return messages.post(
-            channel, title, body, artifacts, request_id, lambda number, rules: not again
-        )
+        return messages.post(channel, title, body, artifacts, request_id, again=again)
 
     def reply(
         self,
@@ -382,7 +380,7 @@ class MessageVerbs(Verbs):
             return last if is_same and is_recent(last) else None
 
         sent = messages.reply(
-            number, body, artifacts, parent, request_id, find_twin, may_be_answer=True
+            number, body, artifacts, parent, request_id, find_twin, may_be_answer=True, again=again
         )
         if patience is not None:
             sent["reply"] = messages.answer_to(number, sent["comment"], patience, stop)
@@ -426,7 +424,7 @@ class MessageVerbs(Verbs):
         """
         messages, originals = Messages(self._session), Originals(self._session)
         with messages.writing(even_barred=True) as (author, rules):
-            was_changed = originals.has(number, comment)
+            is_repeat = originals.has_deleted(number, comment)
             try:
                 number, held, places = messages.own_or_leftover(number, comment, rules)
                 task = tasks.find(rules.network, number) if rules and not comment else None
@@ -439,7 +437,7 @@ class MessageVerbs(Verbs):
                         self._session.source.hub.delete(*place)
                 self._session.source.hub.delete(*itself)
             except NotFound:
-                if not was_changed:
+                if not is_repeat:
                     raise
                 done = _given(number=number, comment=comment, deleted=True, duplicate=True)
                 return cast(Deleted, done)
@@ -590,11 +588,11 @@ class TaskVerbs(Verbs):
 
         def may_be_twin(number: int, rules: Rules | None) -> bool:
             task = tasks.find(rules.network, number) if rules else None
-            return not again and (task is None or _has_terms(task, terms))
+            return task is None or _has_terms(task, terms)
 
         messages = Messages(self._session)
         sent = messages.post(
-            channel, title, body, artifacts, request_id, may_be_twin, _is_yet_to_be_a_task
+            channel, title, body, artifacts, request_id, may_be_twin, _is_yet_to_be_a_task, again
         )
         if "duplicate" not in sent:
             began = time.monotonic()

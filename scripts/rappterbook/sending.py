@@ -359,7 +359,8 @@ class _Original(TypedDict):
     words: str | None  # A hash of its first words, or None if it had been edited elsewhere.
     sent: str
     changed: str
-    latest: str | None  # A hash of its words now, or None if it is deleted or they are unknown.
+    # A hash of the `title` and of the `body` that we last gave it, or None if we have deleted it.
+    latest: dict[str, str] | None
 
 
 _TIME = {"type": "string", "format": "date-time"}
@@ -390,23 +391,24 @@ class Originals:
 
         `new` has its new `title` or `body`, and is None if it is to be deleted.
         """
-        # If GitHub still gives an old copy, we do not know the part that `new` leaves as it is.
-        latest = None if new is None or self.has_replaced(message) else {**message, **new}
         original: _Original = {
             "result": dict(result),
             "sent_as": posts.sent_as(message["account"], message["body"]),
             "words": None if "edited_at" in message else _hash_of_words(message),
             "sent": message["created_at"],
             "changed": format_time(now()),
-            "latest": _hash_of_words(latest) if latest else None,
+            "latest": {},
         }
         kept = self._read()
         first = kept.setdefault(posts.key_of(message), original)
-        first["changed"], first["latest"] = original["changed"], original["latest"]
+        first["changed"] = original["changed"]
+        first["latest"] = None if new is None else (first.get("latest") or {}) | _hashes(new)
         disk.write_atomic(self._path, encode(kept))
 
-    def has(self, number: int, comment: str | None) -> bool:
-        return (MessageKey.comment(comment) if comment else MessageKey.post(number)) in self._read()
+    def has_deleted(self, number: int, comment: str | None) -> bool:
+        key = MessageKey.comment(comment) if comment else MessageKey.post(number)
+        kept = self._read().get(key)
+        return kept is not None and kept.get("latest") is None
 
     def has_id(self, name: str | None) -> bool:
         """Whether one of these messages was sent as `name`, which `posts.sent_as` gives."""
@@ -417,7 +419,8 @@ class Originals:
         kept = self._read().get(posts.key_of(message))
         if kept is None or now() - parse_time(kept["changed"]) > TWIN_WITHIN:
             return False
-        return kept.get("latest") != _hash_of_words(message)
+        latest = kept.get("latest")
+        return latest is None or not latest.items() <= _hashes(message).items()
 
     def repeated(
         self, name: str | None, text: str, title: str, thread: Thread | None
@@ -474,9 +477,44 @@ class JustSent:
         return {**thread, "comments": [*thread["comments"], *cast(list[Message], unlisted)]}
 
 
+class LastTry:
+    """Keeps a message's request id in a file, from its write until GitHub has answered that.
+
+    So a command that has failed or been killed can be repeated with the same id. If GitHub took the
+    first write after all, readers still see the message once.
+    """
+
+    def __init__(self, session: Session, *message: object) -> None:
+        """`message` is the text and the place, by which a repeat finds the file."""
+        digest = hashlib.sha256(repr(message).encode()).hexdigest()[:16]
+        self._source = session.source
+        self._path = session.source.home / f"try-{session.agent}@{digest}.json"
+
+    def request_id(self) -> str | None:
+        """Returns the id of an unanswered write of this message in the last ten minutes."""
+        last = disk.read_record(self._path, _TRY) if self._path.exists() else None
+        return last["request_id"] if last and is_recent(last) else None
+
+    @contextmanager
+    def writing(self, request_id: str | None) -> Iterator[None]:
+        if request_id and self._source.is_remote:
+            record = {"request_id": request_id, "created_at": format_time(now())}
+            disk.write_atomic(self._path, encode(record))
+        with _naming_the_id(request_id):
+            yield
+        with suppress(OSError):  # The message is sent, and its sender must be told so.
+            self._path.unlink()
+
+
 def _hash_of_words(message: Mapping[str, Any]) -> str:
     words = posts.words_of(message["body"], message.get("title", ""))
     return hashlib.sha256(words).hexdigest()[:16]
+
+
+def _hashes(fields: Mapping[str, Any]) -> dict[str, str]:
+    """Returns a hash of the title and one of the body, for those that are among these fields."""
+    names = (name for name in ("title", "body") if name in fields)
+    return {name: _hash_of_words({"body": "", name: fields[name]}) for name in names}
 
 
 def _id_lasts(since: str) -> bool:
@@ -575,37 +613,17 @@ class Messages:
         name = posts.sent_as(self._source.hub.viewer()[0], text)
         return Originals(self._session).repeated(name, text, title, thread)
 
-    @contextmanager
-    def _trying(
-        self, request_id: str | None, is_given: bool, *what: object
-    ) -> Iterator[str | None]:
-        """Surrounds the write of a message, and yields its request id. `what` tells it from others.
+    def _id_to_repeat(self, last_try: LastTry, listed: Iterable[Message] = ()) -> str | None:
+        """Returns the id of an unanswered write, unless we know what has become of its message.
 
-        An id that we have made up stays in a file until GitHub has answered. If the command fails
-        or is killed, its repeat takes that id, and so at worst writes a double.
+        We know if it is among the `listed` comments, or if this machine has edited or deleted it.
+        A message with the same words is then a new one.
         """
-        if not self._source.is_remote:
-            yield request_id
-            return
-        digest = hashlib.sha256(repr(what).encode()).hexdigest()[:16]
-        path = self._source.home / f"try-{self._session.agent}@{digest}.json"
-        if request_id and not is_given:
-            request_id = self._id_of_last_try(path) or request_id
-            record = {"request_id": request_id, "created_at": format_time(now())}
-            disk.write_atomic(path, encode(record))
-        with _naming_the_id(request_id):
-            yield request_id
-        with suppress(OSError):  # The message is sent, and its sender must be told so.
-            path.unlink()
-
-    def _id_of_last_try(self, path: Path) -> str | None:
-        """Returns the id in that file, unless it is old, or its message has been changed since."""
-        last = disk.read_record(path, _TRY) if path.exists() else None
-        if not (last and is_recent(last)):
+        if (request_id := last_try.request_id()) is None:
             return None
-        header = self.compose("", None, [], last["request_id"])
-        name = posts.sent_as(self._source.hub.viewer()[0], header)
-        return None if Originals(self._session).has_id(name) else str(last["request_id"])
+        name = posts.sent_as(self._source.hub.viewer()[0], self.compose("", None, [], request_id))
+        is_listed = any(posts.sent_as(each["account"], each["body"]) == name for each in listed)
+        return None if is_listed or Originals(self._session).has_id(name) else request_id
 
     def post(
         self,
@@ -614,12 +632,15 @@ class Messages:
         body: str,
         artifacts: Artifacts,
         given_id: str | None,
-        may_be_twin: Callable[[int, Rules | None], bool],
+        may_be_twin: Callable[[int, Rules | None], bool] = lambda number, rules: True,
         at_any_age: Callable[[int, Rules], bool] = lambda number, rules: False,
+        again: bool = False,
     ) -> Posted:
         """Starts a thread, unless it was sent before. In that case it returns the earlier post.
 
-        With `given_id`, the earlier post is the one with that request id. Without, it is a twin.
+        With `given_id`, the earlier post is the one with that request id. Without, it is a twin,
+        and `again` says that the sender wants a new post even so.
+
         Both callbacks get the number of a post that has the same title. `may_be_twin` says whether
         that post may count as a twin, and `at_any_age` whether it may even after TWIN_WITHIN.
         """
@@ -641,11 +662,14 @@ class Messages:
                     [*known, *filter(None, map(hub.thread, alike[:5]))], text, title
                 )
             else:
-                possible = [number for number in alike if may_be_twin(number, rules)]
+                possible = [n for n in alike if not again and may_be_twin(n, rules)]
                 lasting = [number for number in possible if rules and at_any_age(number, rules)]
                 twin = self._twin_post(possible, lasting, text)
-            with self._trying(request_id, bool(given_id), slug, title, body, attached) as its_id:
-                thread = twin or hub.post(title, self.compose(body, slug, attached, its_id))
+            last_try = LastTry(self._session, slug, title, body, attached)
+            if not (given_id or again) and (first_id := self._id_to_repeat(last_try)):
+                request_id, text = first_id, self.compose(body, slug, attached, first_id)
+            with last_try.writing(request_id):
+                thread = twin or hub.post(title, text)
                 if not twin:
                     just_sent.keep(thread, thread["number"])
             sent = result_of(thread, thread["number"], author, rules)
@@ -675,11 +699,12 @@ class Messages:
         given_id: str | None,
         find_twin: Callable[[Thread, str], Message | None],
         may_be_answer: bool = False,
+        again: bool = False,
     ) -> Replied:
         """Writes a comment, unless the thread already has one with the caller's request id.
 
         Without an id, `find_twin` may return an existing comment that counts as this one, and then
-        none is posted.
+        none is posted. With `again`, the comment repeats no earlier write that had no answer.
         """
         attached, body = _attached(artifacts), without_bom(body)
         request_id = self._session.request_id(given_id)
@@ -703,8 +728,11 @@ class Messages:
             # A reply goes where its parent is, which may be in a double of this thread.
             above = find_comment(thread["comments"], parent) if parent and not twin else thread
             place, answered = _place_of(above, thread)
-            with self._trying(request_id, bool(given_id), number, parent, body, attached) as its_id:
-                text = self.compose(body, None, attached, its_id)
+            last_try = LastTry(self._session, number, parent, body, attached)
+            listed = thread["comments"]
+            if not (given_id or again) and (first_id := self._id_to_repeat(last_try, listed)):
+                request_id, text = first_id, self.compose(body, None, attached, first_id)
+            with last_try.writing(request_id):
                 message = twin or self._source.hub.reply(place, text, answered)
                 if not twin:
                     just_sent.keep(message, thread["number"])

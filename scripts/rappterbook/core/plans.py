@@ -156,7 +156,7 @@ class Sent(NamedTuple):
         return [task["number"] for task in found if task and task["status"] == "done"]
 
     def after_for(self, step: Step, awaited: list[int]) -> list[int]:
-        """Returns a new task's `after`: `awaited`, and `done_before` it up to MAX_AFTER in all."""
+        """Adds `done_before` to the tasks that a new one waits for, as far as MAX_AFTER allows."""
         done = [number for number in self.done_before(step) if number not in awaited]
         return done[: MAX_AFTER - len(awaited)] + awaited
 
@@ -253,13 +253,13 @@ def _as_last_titled(tasks: list[Task], items: list[Step], read: ReadComments) ->
     """Returns the tasks with the titles that their items have been given since they were sent.
 
     A task's record keeps the first title. A new one is only in a reply, and reading a thread costs
-    a call. So we read only the threads of tasks that have a label and match no item by their title.
+    a call. So we skip the tasks that have no label, and those whose item still has its first title.
     """
-    present = {step.words for step in items}
-    if present <= {_origin(task).words for task in tasks}:
+    unchanged = {(_label(step.title), step.words) for step in items}
+    firsts = {task["number"]: (_label(task["title"]), _origin(task).words) for task in tasks}
+    if unchanged <= {*firsts.values()}:
         return tasks
-    lost = [task for task in tasks if _label(task["title"]) and _origin(task).words not in present]
-    said = read([task["number"] for task in lost])
+    said = read([number for number, first in firsts.items() if first[0] and first not in unchanged])
     words_by_gist = {tuple(_gist(step.title, False)): step.words for step in items}
 
     def retitled(task: Task) -> Task:
@@ -1025,7 +1025,7 @@ def _in_order(plan: Plan, sent: Sent, parts: Mapping[int, list[Task]]) -> Iterat
         ]
         too_many = max(len(task["after"]) + len(add) - len(drop) - MAX_AFTER, 0)
         drop += [n for n in task["after"] if n in done and n not in drop][:too_many]
-        # A task that loses a link has new neighbours, and its brief needs the done ones' results.
+        # The step may now follow one that is done. A link to that puts its result in the brief.
         if drop and not too_many:
             room = MAX_AFTER - len(task["after"]) - len(add) + len(drop)
             results = (n for n in sent.done_before(step) if leads_to.get(n, -1) < place)

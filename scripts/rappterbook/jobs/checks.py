@@ -1051,7 +1051,7 @@ def repair(instance: Instance) -> Json:
         if lines := store.lost_redactions:
             store.record({"kind": "redaction", "lines": lines}, format_time(moment))
             redacted = ", ".join(lines)
-            mended.append(f"log: entries {redacted} are taken for redacted, which nothing proves")
+            mended.append(f"log: entries {redacted} are accepted as redacted, without a check")
         for name, new in store.set_aside.items():
             mended.append(f"{name} is another program's, and is now {new}")
         network.stats.update(network.counters(recount=True))
@@ -1166,14 +1166,13 @@ def _accept_loss(instance: Instance, store: Store) -> list[str]:
         mended.append(f"the local hub goes on without {hub.lost}")
     if unlogged := [n for n in hub.completed() if not store.ledger.has(hub.name, n)]:
         hub.give_up(unlogged)
-        requests = with_count(len(unlogged), "request")
-        mended.append(f"the log goes on without {requests} that had been applied")
+        mended.append(f"the log goes on without {len(unlogged)} requests that had been applied")
     open_tasks = tasks.table(store.network).where(status=tasks.OPEN)
     if lost := [task["number"] for _, task in open_tasks if not hub.thread(task["number"])]:
         rules = Rules(store.network, store.ledger, Policy(), store.now)
         for number in lost:  # This tells their holders, and those who wait for them.
             store.record(rules.decide_as_operator("cancel_task", number=number), rules.ts)
-        mended.append(f"cancelled {with_count(len(lost), 'open task')}, for want of a thread")
+        mended.append(f"{len(lost)} open tasks, whose threads are lost, are cancelled")
     return mended
 
 
