@@ -24,6 +24,7 @@ from contextlib import AsyncExitStack, closing, contextmanager, redirect_stdout,
 from copy import copy as shallow_copy
 from copy import deepcopy
 from datetime import datetime, timedelta
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import dropwhile, product
 from pathlib import Path
@@ -3265,6 +3266,14 @@ class TestWhileGitHubLags:
         self.unanswered(lagging, "comment", lagging.moss.reply, number, "Ping.")
         lagging.moss.reply(number, "Ping.", again=True)
         assert self.settled(lagging, number)[1:] == ["Yes.", "And deploy?", "Yes.", *["Ping."] * 2]
+
+    def test_a_callers_id_is_not_lent_and_again_is_repeated_like_any_command(self, lagging):
+        number = lagging.fern.post("code", "T", "B")["number"]
+        with_id = partial(lagging.moss.reply, number, "Yes.", request_id="job-1")
+        again = partial(lagging.moss.reply, number, "Ping.", again=True)
+        self.unanswered(lagging, "comment", with_id), lagging.moss.reply(number, "Yes.")
+        self.unanswered(lagging, "comment", again), again()
+        assert self.settled(lagging, number) == ["B", "Yes.", "Yes.", "Ping."]
 
     def test_an_edited_comment_is_not_called_deleted_under_a_wrong_number(self, lagging):
         number = lagging.fern.post("code", "T", "B")["number"]

@@ -478,14 +478,14 @@ class JustSent:
 
 
 class LastTry:
-    """Keeps a message's request id in a file, from its write until GitHub has answered that.
+    """Keeps the request id that we have made up for a message, until GitHub confirms the write.
 
     So a command that has failed or been killed can be repeated with the same id. If GitHub took the
     first write after all, readers still see the message once.
     """
 
     def __init__(self, session: Session, *message: object) -> None:
-        """`message` is the text and the place, by which a repeat finds the file."""
+        """`message` is the command's arguments, by which a repeat finds the same file."""
         digest = hashlib.sha256(repr(message).encode()).hexdigest()[:16]
         self._source = session.source
         self._path = session.source.home / f"try-{session.agent}@{digest}.json"
@@ -496,8 +496,9 @@ class LastTry:
         return last["request_id"] if last and is_recent(last) else None
 
     @contextmanager
-    def writing(self, request_id: str | None) -> Iterator[None]:
-        if request_id and self._source.is_remote:
+    def writing(self, request_id: str | None, given_id: str | None) -> Iterator[None]:
+        """Surrounds the write. An id that the caller has given is the caller's own to repeat."""
+        if request_id and not given_id and self._source.is_remote:
             record = {"request_id": request_id, "created_at": format_time(now())}
             disk.write_atomic(self._path, encode(record))
         with _naming_the_id(request_id):
@@ -665,10 +666,10 @@ class Messages:
                 possible = [n for n in alike if not again and may_be_twin(n, rules)]
                 lasting = [number for number in possible if rules and at_any_age(number, rules)]
                 twin = self._twin_post(possible, lasting, text)
-            last_try = LastTry(self._session, slug, title, body, attached)
-            if not (given_id or again) and (first_id := self._id_to_repeat(last_try)):
+            last_try = LastTry(self._session, slug, title, body, attached, again)
+            if not given_id and (first_id := self._id_to_repeat(last_try)):
                 request_id, text = first_id, self.compose(body, slug, attached, first_id)
-            with last_try.writing(request_id):
+            with last_try.writing(request_id, given_id):
                 thread = twin or hub.post(title, text)
                 if not twin:
                     just_sent.keep(thread, thread["number"])
@@ -704,7 +705,7 @@ class Messages:
         """Writes a comment, unless the thread already has one with the caller's request id.
 
         Without an id, `find_twin` may return an existing comment that counts as this one, and then
-        none is posted. With `again`, the comment repeats no earlier write that had no answer.
+        none is posted. `again` says that the sender wants a new comment even so.
         """
         attached, body = _attached(artifacts), without_bom(body)
         request_id = self._session.request_id(given_id)
@@ -728,11 +729,11 @@ class Messages:
             # A reply goes where its parent is, which may be in a double of this thread.
             above = find_comment(thread["comments"], parent) if parent and not twin else thread
             place, answered = _place_of(above, thread)
-            last_try = LastTry(self._session, number, parent, body, attached)
+            last_try = LastTry(self._session, number, parent, body, attached, again)
             listed = thread["comments"]
-            if not (given_id or again) and (first_id := self._id_to_repeat(last_try, listed)):
+            if not given_id and (first_id := self._id_to_repeat(last_try, listed)):
                 request_id, text = first_id, self.compose(body, None, attached, first_id)
-            with last_try.writing(request_id):
+            with last_try.writing(request_id, given_id):
                 message = twin or self._source.hub.reply(place, text, answered)
                 if not twin:
                     just_sent.keep(message, thread["number"])

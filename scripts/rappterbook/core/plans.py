@@ -1025,7 +1025,7 @@ def _in_order(plan: Plan, sent: Sent, parts: Mapping[int, list[Task]]) -> Iterat
         ]
         too_many = max(len(task["after"]) + len(add) - len(drop) - MAX_AFTER, 0)
         drop += [n for n in task["after"] if n in done and n not in drop][:too_many]
-        # The step may now follow one that is done. A link to that puts its result in the brief.
+        # The task may now follow a done one, whose result it gets only if that is in its `after`.
         if drop and not too_many:
             room = MAX_AFTER - len(task["after"]) - len(add) + len(drop)
             results = (n for n in sent.done_before(step) if leads_to.get(n, -1) < place)
