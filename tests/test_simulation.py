@@ -1072,6 +1072,7 @@ class World:
             verb = self.client.mod_unhide if message["hidden"] else self.client.mod_hide
             done = self.attempt(verb, message["number"], "Spam.", message["comment"], wait=30)
             message["hidden"] ^= self.expect(done, refusal)
+            self.catch_up()
 
     def _mark(self, marked, do, undo):
         listed = list(filter(self.is_listed, self.numbers()))
@@ -1092,6 +1093,7 @@ class World:
             refusal = self.moderator()
             verbs = self.client.mod_close_channel, self.client.mod_open_channel
             self.toggle(self.closed, slug, *verbs, slug, "Spam.", refusal=refusal)
+            self.catch_up()
 
     def appoint(self):
         name = self.agent
