@@ -5312,6 +5312,20 @@ class TestImporting:
                 for _ in range(world.chance.randint(1, 3)):
                     world.work(), world.work(), world.edit()
 
+    def test_new_text_is_sent_before_an_edit_lets_a_worker_take_its_task(self, here, plan):
+        first, second = checklist("Design", "Store\n  In MySQL."), checklist("Store\n  In SQLite.")
+        warnings = self.import_twice(here, plan, first, 0, second)["warnings"]
+        verbs = [warning.partition("rappterbook ")[2].split()[:2] for warning in warnings]
+        assert verbs == [["reply", "2"], ["task", "edit"], ["task", "cancel"]]
+        here.fern.task_edit(2, drop_after=[1]), here.moss.task_claim(2)
+        (late,) = run_as_printed(warnings[0][warnings[0].index("rappterbook ") :])["warnings"]
+        assert "`task release 2 --lease 1`" in late
+
+    def test_a_new_week_of_done_items_is_not_skipped_in_silence(self, here, plan):
+        first, second = (f"# Week {week}\n" + checklist("Run the tests") for week in (1, 2))
+        (warning,) = self.import_twice(here, plan, first, 1, second)["warnings"]
+        assert "task reopen" in warning
+
     def test_a_backslash_is_a_change_also_after_an_earlier_one(self, here, plan):
         for count, text in enumerate(("a.csv", "b.csv", r"b\.csv", r"b\\.csv", "b.csv")):
             plan.write_text(f"- [ ] Check the name\n  It must match `{text}`.\n")
@@ -5413,7 +5427,7 @@ class TestImporting:
     )
     def test_items_that_nothing_tells_apart_are_warned_of(self, here, plan, first, second):
         again = self.import_twice(here, plan, first, 1, second)
-        assert again["tasks"] == [] and "cannot tell" in again["warnings"][0]
+        assert again["tasks"] == [] and "cannot tell" in str(again["warnings"])
         assert "cancel" not in str(again["warnings"])
 
     def test_unticked_items_that_are_done_are_named_beside_new_ones(self, here, plan):
@@ -5516,7 +5530,7 @@ class TestImporting:
             # A result shows that the reply came later, even within the second of the claim.
             patch.setattr(local_hub, "_created", lambda: ago(seconds=9 if is_done else -1))
             (told,) = run_as_printed(reply[reply.index("rappterbook ") :])["warnings"]
-        assert "Import the plan again" in told
+        assert f"task {advice} 1" in told
         (warning,) = here.fern.task_import(plan)["warnings"]
         assert f"task {advice} 1" in warning
         run_as_printed(warning[warning.index("rappterbook ") :]), time.sleep(1)

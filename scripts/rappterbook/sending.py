@@ -1202,8 +1202,7 @@ class PlanImport:
             )
         differences = plans.differences(self._plan, sent, comments, self._parts)
         yield from plans.left_out(self._plan, has_news=bool(new or differences))
-        if new:
-            yield from plans.skipped_as_done(self._plan, sent)
+        yield from plans.skipped_as_done(self._plan, sent, has_new=bool(new))
         for words, command in differences:
             line = board.command_line(command, author, self._source.name)
             yield f"{words}: {line}" if command else words

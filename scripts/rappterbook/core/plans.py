@@ -880,8 +880,9 @@ def differences(
     """
     pairs = [(step, task) for step in plan.steps if (task := sent.tasks.get(step.key))]
     said = read_comments([task["number"] for _, task in pairs])
+    replies: list[Difference] = []  # They come first, so that no worker is given the old text.
     reopenings: list[Difference] = []
-    replies: list[Difference] = []
+    restarts: list[Difference] = []  # They make a task ready, so its order must be right by then.
     expected = dict(sent.tasks)
     # Labels may just have been added to the plan, or taken out of it.
     versions = [step.title for step, _ in pairs], [task["title"] for _, task in pairs]
@@ -897,14 +898,15 @@ def differences(
             expected[step.key] = {**task, "status": "waiting"}
             continue
         if is_changed and task["status"] != "done":
-            replies.append(_telling(step, task, change))
-            replies += _about_parts(task, parts.get(task["number"], []))
+            told = restarts if task["status"] == "parked" else replies
+            told.append(_telling(step, task, change))
+            told += _about_parts(task, parts.get(task["number"], []))
         if was_missed and task["status"] == "claimed":
-            replies += _restarting(task)
-    # Only an open task can be edited. So the reopenings come first, and the order is judged as it
-    # will be after them.
+            restarts += _restarting(task)
+    # Only an open task can be edited. So the reopenings come before the edits, and the order is
+    # judged as it will be after them.
     edits = _in_order(plan, sent._replace(tasks=expected), parts)
-    return [*_in_doubt(sent), *reopenings, *edits, *_unwanted(plan, sent), *replies]
+    return [*_in_doubt(sent), *replies, *reopenings, *edits, *_unwanted(plan, sent), *restarts]
 
 
 def left_out(plan: Plan, has_news: bool) -> Iterator[str]:
@@ -955,11 +957,15 @@ def _lines(spans: Iterable[str]) -> str:
     return f"line {named}" if named.isdigit() else f"lines {named}"
 
 
-def skipped_as_done(plan: Plan, sent: Sent) -> Iterator[str]:
-    """Names the unticked items whose tasks are done, as a new round of work may need them again."""
-    tasks = (sent.tasks[step.key] for step in plan.steps if step.key in sent.tasks)
-    done = [f"{t['number']} {_short(t['title'])}" for t in tasks if t["status"] == "done"]
-    if done:
+def skipped_as_done(plan: Plan, sent: Sent, has_new: bool) -> Iterator[str]:
+    """Names the unticked items whose tasks are done, as a new round of work may need them again.
+
+    A new round shows in new items, which `has_new` reports, or in new headings over a done plan.
+    """
+    pairs = [(step, sent.tasks[step.key]) for step in plan.steps if step.key in sent.tasks]
+    done = [f"{t['number']} {_short(t['title'])}" for _, t in pairs if t["status"] == "done"]
+    is_moved = any(_origin(task).place not in (step.place, "") for step, task in pairs)
+    if done and (has_new or (is_moved and len(done) == len(plan.steps))):
         more = f" and {len(done) - DONE_NAMED} more" if len(done) > DONE_NAMED else ""
         yield (
             "Unticked items are not sent again if their tasks are done:"
@@ -1111,9 +1117,12 @@ def too_late(task: Task, reply: str) -> str | None:
     """Returns a warning if a reply gives an item's new text to a task that has begun without it."""
     if not (reply.startswith(_NOW_READS) and task["status"] in ("claimed", "done")):
         return None
+    number = task["number"]
+    release = f"task release {number} --lease {task['lease']}"
+    command = release if task["status"] == "claimed" else f"task reopen {number}"
     return (
-        f"Task {task['number']} is {task['status']}, and its worker may not have had this text."
-        " Import the plan again for the command that has it start again."
+        f"Task {number} is {task['status']}, and its worker may not have had this text."
+        f" To have it start again, run `{command}`."
     )
 
 
