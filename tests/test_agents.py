@@ -5326,6 +5326,26 @@ class TestImporting:
         (warning,) = self.import_twice(here, plan, first, 1, second)["warnings"]
         assert "task reopen" in warning
 
+    @pytest.mark.parametrize("form", ["(depends on {})", "(after {})", "- blocked by {}."])
+    def test_an_item_is_known_though_the_label_that_it_names_is_renumbered(self, here, plan, form):
+        first = checklist("T1 Model", "T2 Lint", f"T3 Serve {form.format('T1')}")
+        second = checklist("T1 Plan", "T2 Model", "T3 Lint", f"T4 Serve {form.format('T2')}")
+        again = self.import_twice(here, plan, first, 3, second)
+        assert [task["title"] for task in again["tasks"]] == ["T1 Plan"]
+
+    @pytest.mark.parametrize("indent", ["  ", "\t"])
+    def test_a_tab_in_an_items_code_stays_a_tab(self, indent):
+        code = ["```make", "all:", "\tcc a.c", "", "  # Two spaces.", "```"]
+        (step,) = plans.read("- [ ] Build\n" + "".join(f"{indent}{line}\n" for line in code)).steps
+        assert step.body.split("\n") == code
+
+    def test_a_new_heading_and_a_ticked_one_are_explained(self, here, plan):
+        first = checklist("Pay")
+        (warning,) = self.import_twice(here, plan, first, 0, f"{first}  - [ ] Tax\n")["warnings"]
+        assert "has become a heading" in warning and "task cancel 1" in warning
+        plan.write_text("- [x] Pay\n  - [ ] Tax\n")
+        assert "The tick in line 1" in here.fern.task_import(plan)["warnings"][0]
+
     def test_a_backslash_is_a_change_also_after_an_earlier_one(self, here, plan):
         for count, text in enumerate(("a.csv", "b.csv", r"b\.csv", r"b\\.csv", "b.csv")):
             plan.write_text(f"- [ ] Check the name\n  It must match `{text}`.\n")

@@ -68,6 +68,9 @@ _REFERENCE = re.compile(
     r"(?:both\s+|(?P<bullet>[-*+]\s+))?)"
     rf"(?P<kind>{_KIND})?(?P<labels>{_ONE}(?:(?:{_AND}|{_RANGE}){_ONE})*)"
 )
+# A reference that ends a title. Its labels change when the plan is renumbered. "After" counts only
+# in brackets, since it is a common word.
+_LAST_REFERENCE = re.compile(rf"(?:(\()|(?!(?i:after))){_REFERENCE.pattern}(?(1)\))\.?\Z")
 # One label or one range in a reference, with its own word such as "step" if it has one.
 _SPAN = re.compile(rf"(?P<kind>{_KIND})?(?P<first>{_ONE})(?:{_RANGE}(?P<last>{_ONE}))?")
 # What follows a label that is under another heading, as in "step 2 of Task 1".
@@ -180,6 +183,8 @@ class Plan(NamedTuple):
     unordered: list[tuple[int, str]]
     unread: list[int]  # The items and headings whose words, such as "depends on", set no order.
     hollow: list[int]  # The unticked items that have only ticked ones under them.
+    overruled: list[int]  # The ticked items that have unticked ones under them.
+    headings: set[str]  # The `Step.words` that each item with items under it would have.
 
     def already_sent(
         self,
@@ -423,9 +428,17 @@ def read(text: str, in_order: bool = True, file: str = "") -> Plan:
     introductions = sorted(each for each in above if each.text)
     missed = _MissedOrder(labels, open_before)
     wanted = {each for item in leaves if not item.is_ticked for each in item.lineage}
-    hollow = [item.line for item in items if not item.is_ticked and item not in wanted]
-    loose = scanner.loose()
-    return Plan(steps, ticked, introductions, loose, list(missed.labels()), missed.lines(), hollow)
+    return Plan(
+        steps,
+        ticked,
+        introductions,
+        loose=scanner.loose(),
+        unordered=list(missed.labels()),
+        unread=missed.lines(),
+        hollow=[item.line for item in items if not item.is_ticked and item not in wanted],
+        overruled=[item.line for item in items if item.is_ticked and item in wanted],
+        headings={_hash_of_title(item.title) for item in items if item.is_heading},
+    )
 
 
 def _fault(line: int, reason: str, hint: str = "") -> InvalidInput:
@@ -452,15 +465,16 @@ class _Scanner:
             number = text.count("\n", 0, found.start()) + 1
             raise _fault(number, f"holds the control character {ascii(found[0])}", "Remove it.")
         text = _FRONT_MATTER.sub(lambda found: "\n" * found[0].count("\n"), text)
-        lines = enumerate(map(_with_plain_indent, text.split("\n")), 1)
-        for number, line in lines:
-            content = line.lstrip()
+        lines = enumerate(map(str.rstrip, text.split("\n")), 1)
+        for number, written in lines:
+            line, content = _with_plain_indent(written), written.lstrip()
             if fence := _FENCE.match(content):
                 self._add_text(number, line, is_code=True)
                 block = _until(rf"^\s*{fence[1]}+$", lines, number, "a code fence")
-                _check_inside(block, len(line) - len(content), number)
+                indent = len(line) - len(content)
+                _check_inside(map(_with_plain_indent, block), indent, number)
                 for at, code in enumerate(block, number + 1):
-                    self._add_text(at, code, is_code=True, may_close=False)
+                    self._add_text(at, _as_code(code, indent), is_code=True, may_close=False)
                 content = ""
             elif content.startswith("<!--"):
                 rest = [] if "-->" in content else _until("-->", lines, number, "a comment")
@@ -568,6 +582,16 @@ def _with_plain_indent(line: str) -> str:
     return " " * len(indent) + content if content else ""
 
 
+def _as_code(line: str, indent: int) -> str:
+    """A line of a fence that is indented by `indent` columns. Tabs after those are the code's."""
+    blanks = len(line) - len(line.lstrip())
+    end = columns = 0
+    while end < blanks and columns < indent:
+        columns += 4 - columns % 4 if line[end] == "\t" else 1
+        end += 1
+    return " " * columns + line[end:]
+
+
 def _until(end: str, lines: Iterator[tuple[int, str]], opened_at: int, what: str) -> list[str]:
     """Consumes and returns the lines up to and including the first that matches `end`."""
     taken = []
@@ -580,7 +604,7 @@ def _until(end: str, lines: Iterator[tuple[int, str]], opened_at: int, what: str
     return taken
 
 
-def _check_inside(block: list[str], indent: int, opened_at: int) -> None:
+def _check_inside(block: Iterable[str], indent: int, opened_at: int) -> None:
     """Refuses a fence that runs on past its item, so that a later item's fence has closed it."""
     for line in block:
         if _ITEM.fullmatch(line.lstrip()) and len(line) - len(line.lstrip()) < indent:
@@ -827,9 +851,14 @@ def _keys(leaves: Sequence[_Item]) -> dict[_Item, str]:
 
 
 def _words(title: str) -> str:
-    """A title without its label and its [P]."""
+    """A title without its label, its [P], and the labels that it waits for."""
     unlabelled = title[label.end() :] if (label := _LABEL.match(title)) else title
-    return " ".join(_SIDE_BY_SIDE.sub("", unlabelled).split())
+    words = " ".join(_SIDE_BY_SIDE.sub("", unlabelled).split())
+    return _LAST_REFERENCE.sub("", words).rstrip() or words
+
+
+def _hash_of_title(title: str) -> str:
+    return _digest(f"1 {_words(title)}")
 
 
 def _step(item: _Item, key: str, after: list[str], file: str) -> Step:
@@ -845,7 +874,7 @@ def _step(item: _Item, key: str, after: list[str], file: str) -> Step:
     body = "\n\n".join(filter(None, parts)) or item.title
     body += f"\n\nFrom the plan `{file}`." if file else ""
     details = "\n\n".join(filter(None, [_text(item), *context]))
-    words, place = _digest(f"1 {_words(item.title)}"), _digest("\n".join(map(_words, above)))[:5]
+    words, place = _hash_of_title(item.title), _digest("\n".join(map(_words, above)))[:5]
     return Step(item.line, key, title, body, after, details, part_of, words, place)
 
 
@@ -937,6 +966,11 @@ def left_out(plan: Plan, has_news: bool) -> Iterator[str]:
             f"Nothing is sent for {_lines(map(str, plan.hollow))} of the plan, since every item"
             " under it is ticked. If work is left, add an item for it."
         )
+    if plan.overruled:
+        yield (
+            f"The tick in {_lines(map(str, plan.overruled))} of the plan has no effect on the"
+            " unticked items under it. To leave them out, tick them too."
+        )
     if plan.loose:
         spans = [str(first) if first == last else f"{first}-{last}" for first, last in plan.loose]
         yield (
@@ -995,8 +1029,10 @@ def _is_undone(task: Task) -> bool:
 def _unwanted(plan: Plan, sent: Sent) -> Iterator[Difference]:
     """Finds the tasks that are still to be done, though their items are ticked or gone."""
     ticked = [(sent.tasks.get(step.key), f"is ticked in line {step.line}") for step in plan.ticked]
+    gone, split = "is no longer in the plan", "has become a heading, which is no task"
+    strays = [(t, split if _origin(t).words in plan.headings else gone) for t in sent.strays]
     doubtful = {task["number"] for doubt in sent.doubts for task in doubt.tasks}
-    for task, how in (*ticked, *((task, "is no longer in the plan") for task in sent.strays)):
+    for task, how in (*ticked, *strays):
         if task and _is_undone(task) and task["number"] not in doubtful:
             number, title = task["number"], _short(task["title"])
             words = f"Task {number}, {title}, {how}, but is {task['status']}. To withdraw it"
