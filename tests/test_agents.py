@@ -5333,6 +5333,14 @@ class TestImporting:
         again = self.import_twice(here, plan, first, 3, second)
         assert [task["title"] for task in again["tasks"]] == ["T1 Plan"]
 
+    @pytest.mark.parametrize(
+        "title",
+        ["T2 Drop what depends on S{}", "2. Retry if blocked by 40{}", "Purge (after 202{})"],
+    )
+    def test_a_last_word_that_is_none_of_the_plans_labels_counts(self, here, plan, title):
+        first, second = (checklist("T1 Lint", title.format(digit)) for digit in "34")
+        assert self.import_twice(here, plan, first, 0, second)["warnings"]
+
     @pytest.mark.parametrize("indent", ["  ", "\t"])
     def test_a_tab_in_an_items_code_stays_a_tab(self, indent):
         code = ["```make", "all:", "\tcc a.c", "", "  # Two spaces.", "```"]
@@ -5345,6 +5353,17 @@ class TestImporting:
         assert "has become a heading" in warning and "task cancel 1" in warning
         plan.write_text("- [x] Pay\n  - [ ] Tax\n")
         assert "The tick in line 1" in here.fern.task_import(plan)["warnings"][0]
+
+    def test_a_change_past_the_end_of_a_cut_title_is_sent(self, here, plan):
+        for count, tries in enumerate((3, 9, 20)):
+            plan.write_text(
+                checklist(f"T1 {'Retry it. ' * 30}Stop after {tries} tries.", "T2 Ship")
+            )
+            warnings = here.fern.task_import(plan).get("warnings", [])
+            assert len(warnings) == bool(count)
+            for warning in warnings:
+                run_as_printed(warning[warning.index("rappterbook ") :])
+        assert "after 20 tries" in here.moss.task_claim()["brief"]
 
     def test_a_backslash_is_a_change_also_after_an_earlier_one(self, here, plan):
         for count, text in enumerate(("a.csv", "b.csv", r"b\.csv", r"b\\.csv", "b.csv")):
@@ -5550,7 +5569,7 @@ class TestImporting:
             # A result shows that the reply came later, even within the second of the claim.
             patch.setattr(local_hub, "_created", lambda: ago(seconds=9 if is_done else -1))
             (told,) = run_as_printed(reply[reply.index("rappterbook ") :])["warnings"]
-        assert f"task {advice} 1" in told
+        assert "Import the plan again" in told and f"task {advice} 1" in told
         (warning,) = here.fern.task_import(plan)["warnings"]
         assert f"task {advice} 1" in warning
         run_as_printed(warning[warning.index("rappterbook ") :]), time.sleep(1)

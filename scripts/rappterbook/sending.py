@@ -497,7 +497,7 @@ class LastTry:
 
     @contextmanager
     def writing(self, request_id: str | None, given_id: str | None) -> Iterator[None]:
-        """Surrounds the write. An id that the caller has given is the caller's own to repeat."""
+        """Surrounds the write. A `given_id` is not kept, since the caller already knows it."""
         if request_id and not given_id and self._source.is_remote:
             record = {"request_id": request_id, "created_at": format_time(now())}
             disk.write_atomic(self._path, encode(record))

@@ -184,7 +184,7 @@ class Plan(NamedTuple):
     unread: list[int]  # The items and headings whose words, such as "depends on", set no order.
     hollow: list[int]  # The unticked items that have only ticked ones under them.
     overruled: list[int]  # The ticked items that have unticked ones under them.
-    headings: set[str]  # The `Step.words` that each item with items under it would have.
+    headings: set[str]  # The title of each item with items under it, hashed as in `Step.words`.
 
     def already_sent(
         self,
@@ -583,7 +583,7 @@ def _with_plain_indent(line: str) -> str:
 
 
 def _as_code(line: str, indent: int) -> str:
-    """A line of a fence that is indented by `indent` columns. Tabs after those are the code's."""
+    """Returns a line of code with spaces for its first `indent` columns. Later tabs are kept."""
     blanks = len(line) - len(line.lstrip())
     end = columns = 0
     while end < blanks and columns < indent:
@@ -851,10 +851,24 @@ def _keys(leaves: Sequence[_Item]) -> dict[_Item, str]:
 
 
 def _words(title: str) -> str:
-    """A title without its label, its [P], and the labels that it waits for."""
-    unlabelled = title[label.end() :] if (label := _LABEL.match(title)) else title
-    words = " ".join(_SIDE_BY_SIDE.sub("", unlabelled).split())
-    return _LAST_REFERENCE.sub("", words).rstrip() or words
+    """A title without its label, its [P], and the labels that it ends by naming."""
+    label = _LABEL.match(title)
+    words = " ".join(_SIDE_BY_SIDE.sub("", title[label.end() :] if label else title).split())
+    found = _LAST_REFERENCE.search(words) if label else None
+    if label and found and found.start() and _names_its_like(found, label["label"]):
+        return words[: found.start()].rstrip()
+    return words
+
+
+def _names_its_like(reference: re.Match[str], label: str) -> bool:
+    """Whether a reference surely names labels of the same series as an item's own `label`.
+
+    A whole number is sure only after "depends on", since "blocked by 403" may mean a status.
+    """
+    spans = _SPAN.finditer(re.sub(_ASIDE, "", reference["labels"]))
+    styles = {_style(span["first"].strip("*_`[]")) for span in spans}
+    is_sure = not label.isdigit() or reference["words"].lower().startswith("depends")
+    return is_sure and styles == {_style(label)}
 
 
 def _hash_of_title(title: str) -> str:
@@ -873,7 +887,8 @@ def _step(item: _Item, key: str, after: list[str], file: str) -> Step:
     parts += [part_of, *context]
     body = "\n\n".join(filter(None, parts)) or item.title
     body += f"\n\nFrom the plan `{file}`." if file else ""
-    details = "\n\n".join(filter(None, [_text(item), *context]))
+    whole_title = _words(item.title) if is_cut else ""  # It has no label, as that may change.
+    details = "\n\n".join(filter(None, [whole_title, _text(item), *context]))
     words, place = _hash_of_title(item.title), _digest("\n".join(map(_words, above)))[:5]
     return Step(item.line, key, title, body, after, details, part_of, words, place)
 
@@ -994,7 +1009,7 @@ def _lines(spans: Iterable[str]) -> str:
 def skipped_as_done(plan: Plan, sent: Sent, has_new: bool) -> Iterator[str]:
     """Names the unticked items whose tasks are done, as a new round of work may need them again.
 
-    A new round shows in new items, which `has_new` reports, or in new headings over a done plan.
+    It does so if the import `has_new` items, or if all is done and the headings have changed.
     """
     pairs = [(step, sent.tasks[step.key]) for step in plan.steps if step.key in sent.tasks]
     done = [f"{t['number']} {_short(t['title'])}" for _, t in pairs if t["status"] == "done"]
@@ -1158,7 +1173,8 @@ def too_late(task: Task, reply: str) -> str | None:
     command = release if task["status"] == "claimed" else f"task reopen {number}"
     return (
         f"Task {number} is {task['status']}, and its worker may not have had this text."
-        f" To have it start again, run `{command}`."
+        " Import the plan again for the commands that have it start again."
+        f" If that prints none, run `{command}`."
     )
 
 
