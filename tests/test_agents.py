@@ -5365,6 +5365,25 @@ class TestImporting:
                 run_as_printed(warning[warning.index("rappterbook ") :])
         assert "after 20 tries" in here.moss.task_claim()["brief"]
 
+    @pytest.mark.parametrize("second_heading", ["UI", "Front"])
+    def test_a_reworded_item_is_not_paired_with_another_headings_label(
+        self, here, plan, second_heading
+    ):
+        first = "# API\n" + checklist("1. Model", "2. Routes", "3. Auth")
+        first += "# UI\n" + checklist("1. Layout", "2. Forms", "3. Theme")
+        second = re.sub("Routes|Forms", r"\g<0> v2", first).replace("UI", second_heading)
+        again = self.import_twice(here, plan, first, 0, second)
+        told = re.findall(r"reply (\d) [^:]*: 2\. (\w+) v2", " ".join(again["warnings"]))
+        assert (again["tasks"], told) == ([], [("2", "Routes"), ("5", "Forms")])
+
+    def test_a_reopening_that_comes_before_its_new_order_says_to_stop_the_workers(self, here, plan):
+        self.import_twice(here, plan, checklist("Migrate"), 0, checklist("Migrate"))
+        here.moss.task_fail(here.moss.task_claim()["number"], "No backup.")
+        assert "workers" not in here.fern.task_import(plan)["warnings"][0]
+        plan.write_text(checklist("Back up", "Migrate"))
+        stop, reopen, edit = here.fern.task_import(plan)["warnings"]
+        assert "Stop your workers" in stop and "reopen 1" in reopen and "--add-after 2" in edit
+
     def test_a_backslash_is_a_change_also_after_an_earlier_one(self, here, plan):
         for count, text in enumerate(("a.csv", "b.csv", r"b\.csv", r"b\\.csv", "b.csv")):
             plan.write_text(f"- [ ] Check the name\n  It must match `{text}`.\n")

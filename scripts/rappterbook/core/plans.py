@@ -332,11 +332,22 @@ class _Pairing:
         return used
 
 
-def _reworded(unknown: Iterable[Step], strays: Iterable[Task]) -> dict[str, Task]:
-    """Pairs each item that has new words with the newest task that has its label and no item."""
-    by_label = {_label(task["title"]): task for task in strays if task["status"] != "cancelled"}
-    by_label.pop("", None)
-    return {step.key: task for step in unknown if (task := by_label.pop(_label(step.title), None))}
+def _reworded(unknown: Sequence[Step], strays: Sequence[Task]) -> dict[str, Task]:
+    """Pairs each item that has new words with the newest task that has its label and no item.
+
+    Labels may start again under each heading, so a task from the same heading is taken first.
+    """
+    paired: dict[str, Task] = {}
+    left = [task for task in strays if task["status"] != "cancelled" and _label(task["title"])]
+    by_place = {(_label(task["title"]), _origin(task).place): task for task in left}
+    for step in unknown:
+        if task := by_place.pop((_label(step.title), step.place), None):
+            paired[step.key] = task
+    by_label = {_label(task["title"]): task for task in _without(left, paired.values())}
+    for step in unknown:
+        if step.key not in paired and (task := by_label.pop(_label(step.title), None)):
+            paired[step.key] = task
+    return paired
 
 
 def _label(title: str) -> str:
@@ -949,8 +960,17 @@ def differences(
             restarts += _restarting(task)
     # Only an open task can be edited. So the reopenings come before the edits, and the order is
     # judged as it will be after them.
-    edits = _in_order(plan, sent._replace(tasks=expected), parts)
-    return [*_in_doubt(sent), *replies, *reopenings, *edits, *_unwanted(plan, sent), *restarts]
+    edits = list(_in_order(plan, sent._replace(tasks=expected), parts))
+    ordered = [*_early_starts(reopenings, edits), *reopenings, *edits, *_unwanted(plan, sent)]
+    return [*_in_doubt(sent), *replies, *ordered, *restarts]
+
+
+def _early_starts(reopenings: list[Difference], edits: list[Difference]) -> Iterator[Difference]:
+    """Warns that a worker could take a task between its reopening and the edit that delays it."""
+    delayed = {each.command[2] for each in edits if "--add-after" in each.command}
+    if numbers := ", ".join(each.command[2] for each in reopenings if each.command[2] in delayed):
+        words = "Stop your workers before you run the next commands. Otherwise one may take a task"
+        yield Difference(f"{words} ({numbers}) once it is reopened, before it is made to wait.", [])
 
 
 def left_out(plan: Plan, has_news: bool) -> Iterator[str]:
