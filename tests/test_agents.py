@@ -5384,6 +5384,17 @@ class TestImporting:
         stop, reopen, edit = here.fern.task_import(plan)["warnings"]
         assert "Stop your workers" in stop and "reopen 1" in reopen and "--add-after 2" in edit
 
+    def test_a_renamed_plan_that_has_drifted_does_not_double_its_open_tasks(self, here, plan):
+        first = checklist("Schema", "Cart", "Prices", "Pay", "Mail")
+        self.import_twice(here, plan, first, 3, first)
+        (moved := plan.with_name("moved.md")).write_text(checklist("Pay", "Mail", "Refund", "Bill"))
+        refused = failure(here.fern.task_import, moved)
+        assert "repeats open tasks" in refused["message"] and "first path" in refused["hint"]
+        assert len(here.fern.task_import(moved.replace(plan))["tasks"]) == 2
+        moved.write_text(checklist("Pay", "Mail", "A", "B", "C"))
+        assert len(here.fern.task_import(moved, again=True)["tasks"]) == 5
+        assert here.fern.task_import(moved)["skipped"] == 5
+
     def test_a_backslash_is_a_change_also_after_an_earlier_one(self, here, plan):
         for count, text in enumerate(("a.csv", "b.csv", r"b\.csv", r"b\\.csv", "b.csv")):
             plan.write_text(f"- [ ] Check the name\n  It must match `{text}`.\n")

@@ -1262,6 +1262,13 @@ class PlanImport:
                 "If it is another plan, --again sends all of it. If it is the same, give it back"
                 " its first path or its first headings.",
             )
+        if sent.known_by == "open tasks":
+            raise InvalidInput(
+                f"This plan repeats open tasks of the one that began with task {sent.first_number},"
+                " but has another path and too few of its items to be taken for it.",
+                "If it is another plan, --again sends all of it. If it is the same, give it back"
+                " its first path.",
+            )
         if not (sent.is_alike or self._again):
             self._check_no_teammate_sent_it(rules, imported, path)
         self._name = sent.name

@@ -137,6 +137,12 @@ class Doubt(NamedTuple):
     tasks: list[Task]
 
 
+# How an earlier plan was recognised. The last two leave it in doubt whether it is the same plan.
+# With "items", it came from another path and has its items under other headings, as two plans from
+# one template do. With "open tasks", it came from another path and shares only some undone items.
+_KnownBy = Literal["path", "headings", "items", "open tasks"]
+
+
 class Sent(NamedTuple):
     """What earlier imports have made of a plan."""
 
@@ -145,9 +151,7 @@ class Sent(NamedTuple):
     strays: list[Task]  # The tasks whose items are no longer in the plan.
     is_alike: bool  # It is False if nothing was sent, or only another plan from the same path.
     doubts: list[Doubt]
-    # This says how the plan was recognised. It is "items" if the earlier one came from another path
-    # and has its items under other headings, so that it may be another plan from the same template.
-    known_by: Literal["path", "headings", "items"]
+    known_by: _KnownBy
 
     @property
     def every_task(self) -> list[Task]:
@@ -213,15 +217,20 @@ class Plan(NamedTuple):
         alike = [name for name in imports if 2 * shared[name] > min(len(items), len(imports[name]))]
         placed = Counter((step.words, step.place) for step in items)
 
-        def under_same_headings(name: str) -> int:
-            theirs = Counter((each.words, each.place) for each in map(_origin, imports[name]))
+        def under_same_headings(tasks: Iterable[Task]) -> int:
+            theirs = Counter((each.words, each.place) for each in map(_origin, tasks))
             return (placed & theirs).total()
 
         name = _digest(path)
-        known_by: Literal["path", "headings", "items"] = "path"
-        if name not in imports and alike and not only_here:
-            name = max(alike, key=lambda each: (under_same_headings(each), shared[each]))
-            known_by = "headings" if 2 * under_same_headings(name) > shared[name] else "items"
+        known_by: _KnownBy = "path"
+        if name not in imports and not only_here:
+            undone = {n: under_same_headings(filter(_is_undone, imports[n])) for n in imports}
+            if alike:
+                in_place = {each: under_same_headings(imports[each]) for each in alike}
+                name = max(alike, key=lambda each: (in_place[each], shared[each]))
+                known_by = "headings" if 2 * in_place[name] > shared[name] else "items"
+            elif max(undone.values(), default=0) > 1:
+                name, known_by = max(undone, key=undone.__getitem__), "open tasks"
         stored = {task["number"]: task for task in imports.get(name, ())}
         earlier = _as_last_titled(list(stored.values()), items, read_comments)
         pairing = _Pairing(items, earlier)
