@@ -385,6 +385,7 @@ class World:
             [],
         )  # this network's site at the last check, and its messages
         self.spent = []  # the signed requests that have been applied
+        self.has_transferred = False
         self.agents, self.channels = [], ["general"]
         self.threads = {}  # by number: its messages, the post first
         self.pokes, self.notes, self.bios, self.tasks = [], [], [], {}
@@ -1140,14 +1141,16 @@ class World:
             held[:] = [each for each in held if each["token"] not in tokens]
 
     def transfer(self):
-        """Of an agent that no step acts as, whose posts the operator writes."""
+        """Of an agent that no step acts as. The operator writes its posts while it still may."""
         instance = self.hub.instance()
         if (
             instance.is_local
             and "gardener" not in (self.hub.root / "state/agents.json").read_text()
         ):
             self.hub.client("gardener").register(**PROFILE)
-        instance.hub.post("By the gardener", posts.compose("gardener", "Hello.", "c1"))
+        if instance.is_local or not self.has_transferred:
+            instance.hub.post("By the gardener", posts.compose("gardener", "Hello.", "c1"))
+        self.has_transferred = True
         account = self.chance.randint(1, 2)
         if instance.is_local:
             self.hub.command(None, "transfer", "gardener", "heir", "--account", account)
