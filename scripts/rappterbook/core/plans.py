@@ -871,7 +871,7 @@ def _keys(leaves: Sequence[_Item]) -> dict[_Item, str]:
 
 
 def _words(title: str) -> str:
-    """A title without its label, its [P], and the labels that it ends by naming."""
+    """A title without its label, its [P], and a closing reference such as "(depends on T1)"."""
     label = _LABEL.match(title)
     words = " ".join(_SIDE_BY_SIDE.sub("", title[label.end() :] if label else title).split())
     found = _LAST_REFERENCE.search(words) if label else None
@@ -1073,7 +1073,7 @@ def _is_undone(task: Task) -> bool:
 def _unwanted(plan: Plan, sent: Sent) -> Iterator[Difference]:
     """Finds the tasks that are still to be done, though their items are ticked or gone."""
     ticked = [(sent.tasks.get(step.key), f"is ticked in line {step.line}") for step in plan.ticked]
-    gone, split = "is no longer in the plan", "has become a heading, which is no task"
+    gone, split = "is no longer in the plan", "has become a heading of other items"
     strays = [(t, split if _origin(t).words in plan.headings else gone) for t in sent.strays]
     doubtful = {task["number"] for doubt in sent.doubts for task in doubt.tasks}
     for task, how in (*ticked, *strays):
@@ -1233,7 +1233,7 @@ def _told(task: Task, comments: Iterable[Comment]) -> list[str]:
 
 
 def _told_title(task: Task, comments: Iterable[Comment]) -> str:
-    """Returns the title in the last of those replies, or "" if there is none."""
+    """Returns the title in the last reply that `_told` finds, or "" if there is none."""
     told = _told(task, comments)
     return told[-1].removeprefix(_NOW_READS).partition("\n")[0] if told else ""
 
