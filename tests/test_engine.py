@@ -837,6 +837,26 @@ class TestDisk:
 class TestStore:
     """The state and the log stay true through edits by hand, crashes and races."""
 
+    def test_a_reader_takes_half_of_a_batch_in_two_segments_for_no_damage(self, net, monkeypatch):
+        net.register("fern")
+        size = (net.state / "log/000001.jsonl").stat().st_size
+        monkeypatch.setattr(store, "SEGMENT_BYTES", size + 400)
+        rename = disk.Journal._rename
+
+        def killed_before_the_new_segment(journal, source, name):
+            if name == "log/000002.jsonl":
+                raise SystemExit
+            rename(journal, source, name)
+
+        with monkeypatch.context() as patch, pytest.raises(SystemExit):
+            patch.setattr(disk.Journal, "_rename", killed_before_the_new_segment)
+            with Instance(net.root).open() as opened:
+                for _ in range(9):
+                    opened.record({"kind": "repair", "mended": []}, ago())
+                opened.save(opened.now)
+        with Instance(net.root).read() as opened:
+            assert opened.log.last_segment > 1 and opened.log.last_batch["kind"] == "batch"
+
     @pytest.mark.parametrize(
         ("damage", "why"),
         [

@@ -935,8 +935,13 @@ def read_store(folder: Path, wait: float, fetch: Fetch | None = None) -> Iterato
             for name in snapshots:
                 with suppress(FileNotFoundError):
                     snapshots[name] = stack.enter_context(disk.snapshot(folder / name))
-            store = Store(folder, snapshots, fetch)
-            if not journal.is_committing() and _is_current(snapshots[LEDGER], folder):
+            try:
+                store = Store(folder, snapshots, fetch)
+            except InvalidState:  # The log looks cut while a batch is in only one of its segments.
+                if _is_at_rest(journal, snapshots[LEDGER]):
+                    raise
+                store = None
+            if store and _is_at_rest(journal, snapshots[LEDGER]):
                 try:
                     yield store.load()
                 finally:
@@ -950,10 +955,12 @@ def read_store(folder: Path, wait: float, fetch: Fetch | None = None) -> Iterato
         yield store
 
 
-def _is_current(ledger: BinaryIO | None, folder: Path) -> bool:
-    """Whether the ledger of which a reader has a snapshot is still the folder's."""
+def _is_at_rest(journal: disk.Journal, ledger: BinaryIO | None) -> bool:
+    """Whether no save is under way, and none has ended since a reader took this ledger."""
+    if journal.is_committing():
+        return False
     try:
-        with disk.snapshot(folder / LEDGER) as latest:
+        with disk.snapshot(journal.root / LEDGER) as latest:
             return ledger is not None and _version(ledger) == _version(latest)
     except FileNotFoundError:
         return ledger is None
